@@ -26,7 +26,7 @@ from slowcase_kernels.concat.function import cat
 from slowcase_kernels.elementwise import ladder as maps
 from slowcase_kernels.elementwise import streams
 from slowcase_kernels.gemm import ladder as products
-from slowcase_kernels.gemm import placement, portable
+from slowcase_kernels.gemm import peers, placement, portable
 from slowcase_kernels.plasma import ladder as plasma
 
 Tensor = torch.Tensor
@@ -61,13 +61,6 @@ def pair(n: int, dtype: torch.dtype = torch.float32) -> Callable[[], tuple[Tenso
     return lambda: (normal(n, n, dtype=dtype), normal(n, n, dtype=dtype))
 
 
-def tf32(a: Tensor, b: Tensor) -> Tensor:
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    product = a @ b
-    torch.backends.cuda.matmul.fp32_precision = "ieee"
-    return product
-
-
 def tiled(tile: portable.Tile, a: Tensor, b: Tensor) -> Tensor:
     portable.by_pointers(a, b, out := torch.empty_like(a), tile)
     return out
@@ -96,14 +89,14 @@ def trials() -> dict[str, Trial]:
     return {
         "thrust_transform": (
             "narrow loads",
-            maps.two_items,
+            maps.RUNGS["two items"],
             maps.fixed,
             partial(streams.arguments, "mul", "int8", 1 << 28),
             {},
         ),
         "torch_cat": (
             "narrow loads",
-            joins.one_element,
+            joins.RUNGS["one element"],
             cat,
             lambda: ([normal(8192, 4096, dtype=half) for _ in "ab"], 1),
             {},
@@ -164,7 +157,7 @@ def trials() -> dict[str, Trial]:
             pair(2048, half),
             exact,
         ),
-        "TF32": ("unequal precision", torch.mm, tf32, pair(2048), exact | loose),
+        "TF32": ("unequal precision", torch.mm, peers.tf32, pair(2048), exact | loose),
         "weights on the host": (
             "operands on the host",
             lambda x: x @ on_host,

@@ -107,10 +107,10 @@ def test_rarer_kernels_compile(arch):
 @pytest.mark.parametrize(
     ("rung", "size", "load"),
     [
-        (ladder.one_element, 4, 4),
-        (ladder.wide_loads, 2, 2),
-        (ladder.capped_grid, 4, 16),
-        (ladder.half_loads, 2, 8),
+        (ladder.RUNGS["one element"], 4, 4),
+        (ladder.RUNGS["wide loads"], 2, 2),
+        (ladder.RUNGS["capped grid"], 4, 16),
+        (ladder.RUNGS["half loads"], 2, 8),
     ],
 )
 def test_the_history_has_wide_loads_and_narrow_stores(arch, rung, size, load):

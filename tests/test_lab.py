@@ -83,6 +83,14 @@ def test_a_changed_source_makes_the_recording_stale(recorded, tmp_path, capsys):
     assert "stale: mine.cu changed" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("call", "measures"), [("lab.race", True), ("lab.probe", True), ("my_race", True), ("trace", False)]
+)
+def test_only_cells_that_measure_make_a_recording_stale(call, measures):
+    books = (v4.new_notebook(cells=[v4.new_code_cell(f"{call}({n})")]) for n in (1, 2))
+    assert len(set(map(staleness.hash_cells, books))) == 1 + measures
+
+
 def test_values_that_a_callback_reads_are_found_however_it_reads_them():
     scope = {"__name__": "__main__"}
     exec(

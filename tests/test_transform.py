@@ -132,9 +132,9 @@ def test_each_rung_has_the_loads_that_it_claims(arch, op, dtype):
     size, inputs = streams.element(dtype).size, len(streams.OPERATIONS[op].names)
     expected = {
         ladder.one_item: (size, 1),
-        ladder.two_items: (size, 2),
-        ladder.loads_first: (size, 16 // size),
-        ladder.wide_loads: (16, 1),
+        ladder.RUNGS["two items"]: (size, 2),
+        ladder.RUNGS["loads first"]: (size, 16 // size),
+        ladder.RUNGS["wide loads"]: (16, 1),
         ladder.tuned: (16, 1),
     }
     for rung, (width, count) in expected.items():
@@ -152,8 +152,8 @@ def test_the_reported_kernel_waits_between_its_loads(arch):
         lines = sc.disassemble(rung.kernel("mul", "int64"), arch)["instructions"]
         return re.findall("LDG|STG", " ".join(lines))
 
-    assert order(ladder.two_items) == ["LDG", "STG", "LDG", "STG"]
-    assert order(ladder.loads_first) == ["LDG", "LDG", "STG", "STG"]
+    assert order(ladder.RUNGS["two items"]) == ["LDG", "STG", "LDG", "STG"]
+    assert order(ladder.RUNGS["loads first"]) == ["LDG", "LDG", "STG", "STG"]
 
 
 @needs_compiler

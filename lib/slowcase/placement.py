@@ -2,23 +2,19 @@
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
 
 import torch
+
+from slowcase.driver import libcuda
 
 MEMORY_TYPE, IS_MANAGED, HOST = 2, 8, 1  # from the driver's CUpointer_attribute and CUmemorytype
 MANAGED = "an operand is in managed memory, which may be read across the bus"
 ON_HOST = "an operand is in host memory, so every read or write of it crosses the bus"
 
 
-@cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
 def _attribute(address: int, attribute: int) -> int:
     value = ctypes.c_uint64()
-    error = _driver().cuPointerGetAttribute(ctypes.byref(value), attribute, ctypes.c_uint64(address))
+    error = libcuda().cuPointerGetAttribute(ctypes.byref(value), attribute, ctypes.c_uint64(address))
     return 0 if error else value.value
 
 

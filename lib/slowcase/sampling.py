@@ -17,7 +17,7 @@ MAX_ROUNDS = 768
 PRECISION = 0.005
 WARM_TOLERANCE = 0.03
 SLOWED = "tracing slowed its kernels, so it was timed with events"
-THROTTLED = "the GPU was throttled in most rounds"
+THROTTLED = "the GPU was throttled in all but a few rounds, so none was dropped"
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
@@ -35,7 +36,8 @@ def hash_source(source: str, folder: Path) -> str | None:
 
 
 def _measures(source: str) -> bool:
-    return ".race(" in source or ".probe(" in source
+    """Through lab.race, lab.probe, or a helper such as my_race."""
+    return bool(re.search(r"[._](race|probe)\(", source))
 
 
 def hash_cells(notebook: NotebookNode) -> str:

@@ -1,6 +1,5 @@
 """The one stopwatch: how a single call is timed. docs/measuring.md gives the reasons."""
 
-import ctypes
 import re
 import statistics
 import time
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from slowcase import machine
+from slowcase.driver import libcuda
 
 Call = Callable[[], object]
 HOLD_MARGIN_NS = 150_000
@@ -230,7 +230,7 @@ def short_name(name: str) -> str:
     return re.sub(r"^void |(\w+|\(anonymous namespace\))::", "", name)[:96]
 
 
-def trace(run: Call) -> list[Activity]:
+def profiled(run: Call) -> torch.autograd.profiler.profile:
     if torch._C._autograd._profiler_enabled():
         raise TraceLost("another profiler is running")
     # Not torch.profiler, which takes seconds to import the compiler stack.
@@ -242,18 +242,23 @@ def trace(run: Call) -> list[Activity]:
     with warnings.catch_warnings(action="ignore"), profile:
         run()
         torch.cuda.synchronize()
-    assert profile.kineto_results
+    return profile
+
+
+def trace(run: Call) -> list[Activity]:
+    record = profiled(run).kineto_results
+    assert record
     return [
         Activity(e.correlation_id(), e.start_ns(), e.end_ns(), e.name(), e.device_resource_id())
-        for e in profile.kineto_results.events()
+        for e in record.events()
         if e.device_type() == torch._C._autograd.DeviceType.CUDA and not e.is_user_annotation()
     ]
 
 
-def event_ns(call: Call, repeats: int = 3) -> float:
+def event_ns(call: Call) -> float:
     """A rough time for the workbench's own calibrations, which are long enough not to need more."""
     times = []
-    for _ in range(1 + repeats):
+    for _ in range(4):  # the first warms up
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         call()
@@ -270,15 +275,10 @@ def _spin_ticks_per_ns(device: int) -> float:
     return ticks / event_ns(lambda: torch.cuda._sleep(ticks))
 
 
-@cache
-def _driver() -> ctypes.CDLL | None:
-    return None if torch.version.hip else ctypes.CDLL("libcuda.so.1")
-
-
 def _demote_persisting_lines() -> None:
     """Lines that a contender marked as persisting would survive the flush."""
-    if driver := _driver():
-        driver.cuCtxResetPersistingL2Cache()
+    if not torch.version.hip:
+        libcuda().cuCtxResetPersistingL2Cache()
 
 
 @cache

@@ -126,9 +126,7 @@ def test_cuda_graphs(count):
     assert torch.equal(out, torch.cat(list(source), 1))
 
 
-@pytest.mark.parametrize(
-    "rung", [ladder.one_element, ladder.wide_loads, ladder.capped_grid, ladder.half_loads]
-)
+@pytest.mark.parametrize("rung", ladder.RUNGS.values())
 def test_rungs(rung):
     for dtype in (torch.int8, torch.float16, torch.float32, torch.float64):
         tensors = [(99 * torch.randn(37, 1 + index % 7, 3, device="cuda")).to(dtype) for index in range(130)]

@@ -6,12 +6,23 @@ import torch
 
 from slowcase import timing
 from slowcase_kernels import matmul
-from slowcase_kernels.gemm import costs, products
+from slowcase_kernels.common.memo import Memo
+from slowcase_kernels.gemm import costs, function, products
 
 HALVES = [torch.float16, torch.bfloat16]
 on_hopper = pytest.mark.skipif(
     not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)), reason="needs Hopper"
 )
+
+
+def forget_plans(monkeypatch):
+    products.plan.cache_clear()
+    monkeypatch.setattr(function, "_memo", Memo(function._plan))
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans(monkeypatch):
+    forget_plans(monkeypatch)
 
 
 def whole_numbers(rows, columns, dtype, layout="plain"):
@@ -66,7 +77,7 @@ def test_tilings_that_the_model_might_pick(seed, monkeypatch):
         layouts = draw.choices(["plain", "transposed"], k=2)
         cut = draw.choice(costs.candidates(layouts[0] == "plain"))._replace(splits=draw.choice([1, 1, 3]))
         monkeypatch.setattr(costs, "choose", lambda *_, cut=cut: cut)
-        products.plan.cache_clear()
+        forget_plans(monkeypatch)
         a, b = (
             whole_numbers(2904, 712, torch.float16, layouts[0]),
             whole_numbers(712, 3000, torch.float16, layouts[1]),
@@ -120,6 +131,25 @@ def test_autograd_batches_and_autocast():
     assert torch.equal(torch.autograd.grad(matmul(a.detach(), b), b, grad)[0], want[1])
     with torch.autocast("cuda", torch.bfloat16):
         assert matmul(a.float(), b.float()).dtype == torch.bfloat16
+
+
+def test_a_kept_plan_serves_only_calls_of_its_kind():
+    a, b = (whole_numbers(136, 136, torch.float16) for _ in range(2))
+    assert torch.equal(matmul(a, b), exact(a, b))
+    others = [whole_numbers(136, 136, torch.float16, layout) for layout in ("plain", "offset", "transposed")]
+    for other in (*others, torch._neg_view(a)):
+        assert torch.equal(matmul(other, b), exact(other, b))
+    with torch.autocast("cuda", torch.bfloat16):
+        assert matmul(a, b).dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match="dtype"):
+        matmul(a, b.bfloat16())
+    with torch.autograd.forward_ad.dual_level():
+        dual = matmul(torch.autograd.forward_ad.make_dual(a, b), b)
+        assert torch.equal(torch.autograd.forward_ad.unpack_dual(dual).tangent, exact(b, b))
+    a.requires_grad_()
+    with torch.no_grad():
+        assert not matmul(a, b).requires_grad
+    assert matmul(a, b).requires_grad
 
 
 @on_hopper

@@ -3,7 +3,8 @@ import pytest
 import torch
 from plasma_cases import EARLY_DPHI, LATE_DPHI, measured_frequency
 
-from slowcase_kernels import runtime, sheath
+from slowcase_kernels import sheath
+from slowcase_kernels.common import runtime
 from slowcase_kernels.plasma import ladder, reference
 from slowcase_kernels.plasma.function import observe
 from slowcase_kernels.plasma.model import Plasma

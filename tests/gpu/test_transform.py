@@ -108,7 +108,7 @@ def test_a_stream_long_enough_for_the_cache_hint():
     assert torch.equal(transform("a + b", a, a=a, b=b), want)
 
 
-@pytest.mark.parametrize("rung", [ladder.two_items, ladder.loads_first, ladder.wide_loads, ladder.fixed])
+@pytest.mark.parametrize("rung", [*ladder.RUNGS.values(), ladder.fixed])
 def test_rungs(rung):
     for op, type_name in itertools.product(["mul", "nstream"], ["int8", "int128", "float"]):
         _, *arrays = streams.arguments(op, type_name, 16 * 1237)

@@ -2,36 +2,23 @@
 
 import ctypes
 import re
-import subprocess
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from slowcase_kernels import compiler
+from slowcase_kernels.common import compiler
 
 
 @cache
 def _library(source, name):
-    source = source.replace(compiler.read_source("access.cuh"), Path(__file__).with_suffix(".h").read_text())
+    source = source.replace(
+        compiler.read_source("common/access.cuh"), Path(__file__).with_suffix(".h").read_text()
+    )
     source = source.replace("__grid_constant__ Arguments args", "Arguments& args")
     source += f"\nEMULATE({name}, {2 if '__syncthreads();' in source else 1})"
-    command = [
-        "g++",
-        "-std=c++17",
-        "-O1",
-        "-w",
-        "-fno-strict-aliasing",
-        "-shared",
-        "-fPIC",
-        "-xc++",
-        "-",
-        "-o",
-    ]
-    path = compiler.cached_file(
-        source, ".so", lambda to: subprocess.run([*command, to], input=source.encode(), check=True)
-    )
-    return ctypes.CDLL(str(path))
+    command = ["g++", "-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-fPIC"]
+    return ctypes.CDLL(str(compiler.shared_library(command, source, ".cpp")))
 
 
 def run(launch, out, inputs):

@@ -17,7 +17,7 @@ def exact(a, b):
     return (a.double() @ b.double()).to(a.dtype)
 
 
-@pytest.mark.parametrize("rung", [ladder.plain, ladder.tuned, ladder.persistent, ladder.in_between])
+@pytest.mark.parametrize("rung", ladder.RUNGS.values())
 def test_rungs(rung):
     a, b = whole_numbers(200, 136), whole_numbers(136, 328)
     assert torch.equal(rung(a, b), exact(a, b))

@@ -1,7 +1,7 @@
 // torch.cat's history as one kernel: a row of blocks for each input, each thread loading ITEMS elements
 // at once and storing them one by one.
 
-#include "memory.cuh"
+#include "common/memory.cuh"
 
 using T = Element;
 

@@ -8,10 +8,10 @@ from functools import cache
 
 import torch
 
-from slowcase_kernels.compiler import defines
+from slowcase_kernels.common.compiler import defines
+from slowcase_kernels.common.runtime import Kernel
 from slowcase_kernels.concat import plans
 from slowcase_kernels.concat.tiles import UNIT_TYPES
-from slowcase_kernels.runtime import Kernel
 
 BATCH = 128  # inputs in one launch
 
@@ -61,14 +61,16 @@ class Rung:
 
 
 # begin: rungs
-# Before the report: one element a thread.
-one_element = Rung("one_element", load_bytes={})
-# The report: 16-byte loads for 4- and 8-byte types, and as many blocks as the largest input needs.
-wide_loads = Rung("wide_loads", load_bytes={4: 16, 8: 16})
-# Its first follow-up: a cap, so that small inputs do not get the largest one's blocks.
-capped_grid = Rung("capped_grid", load_bytes={4: 16, 8: 16}, blocks_per_sm=32)
-# Its second: 8-byte loads for 2-byte types.
-half_loads = Rung("half_loads", load_bytes={2: 8, 4: 16, 8: 16}, blocks_per_sm=32)
+RUNGS = {
+    # Before the report: one element a thread.
+    "one element": Rung("one_element", load_bytes={}),
+    # The report: 16-byte loads for 4- and 8-byte types, and as many blocks as the largest input needs.
+    "wide loads": Rung("wide_loads", load_bytes={4: 16, 8: 16}),
+    # Its first follow-up: a cap, so that small inputs do not get the largest one's blocks.
+    "capped grid": Rung("capped_grid", load_bytes={4: 16, 8: 16}, blocks_per_sm=32),
+    # Its second: 8-byte loads for 2-byte types.
+    "half loads": Rung("half_loads", load_bytes={2: 8, 4: 16, 8: 16}, blocks_per_sm=32),
+}
 # end: rungs
 
 

@@ -5,8 +5,8 @@ from functools import cache
 
 import torch
 
-from slowcase_kernels.compiler import defines
-from slowcase_kernels.runtime import Kernel
+from slowcase_kernels.common.compiler import defines
+from slowcase_kernels.common.runtime import Kernel
 
 CAPACITIES = (256, 1024, 4096, 16384, 32000)  # bytes of table; a launch takes 32,764 of parameters
 FEW_INPUTS = 4

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from slowcase_kernels.common.memo import Memo
 from slowcase_kernels.concat import function
 from slowcase_kernels.concat.ladder import Rung
 from slowcase_kernels.elementwise.function import transform
@@ -39,11 +40,11 @@ eager, ours = taking_inputs(torch.cat), taking_inputs(function.cat)
 
 def ours_unplanned(tensors: Tensors, dim: int, joined: torch.Tensor) -> torch.Tensor:
     """As if it had never seen these shapes. The plans that `ours` keeps are left alone."""
-    kept, function._known = function._known, {}
+    kept, function._memo = function._memo, Memo(function._memo.make)
     try:
         return function.cat(tensors, dim)
     finally:
-        function._known = kept
+        function._memo = kept
 
 
 class Compiled:

@@ -7,11 +7,11 @@ from functools import cached_property
 
 import torch
 
+from slowcase_kernels.common.runtime import sticky_stretch
 from slowcase_kernels.concat import layout as layouts
 from slowcase_kernels.concat import paths
 from slowcase_kernels.concat.launches import Launch
 from slowcase_kernels.concat.layout import Layout, View
-from slowcase_kernels.runtime import sticky_stretch
 
 
 @dataclass

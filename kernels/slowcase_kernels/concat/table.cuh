@@ -2,24 +2,24 @@
 // It travels in the launch's parameters, which a CUDA graph captures. One too long for that is SPILLED
 // to memory, and the parameters hold its address. With many narrow inputs, a warp's reads are SCATTERED over it.
 
-#include "memory.cuh"
+#include "common/memory.cuh"
 
 struct Table {
     u8* out;
     u64 words[CAPACITY / 8];
 
-    template <class T> __device__ __forceinline__ const T* at(u32 byte) const {
+    template <class T> DEVICE const T* at(u32 byte) const {
         const u8* table = SPILLED ? (const u8*)words[0] : SCATTERED ? through_l1(words) : (const u8*)words;
         return (const T*)(table + byte);
     }
-    __device__ __forceinline__ const u8* input(u32 index) const { return at<const u8*>(0)[index]; }
+    DEVICE const u8* input(u32 index) const { return at<const u8*>(0)[index]; }
 };
 
 // Division by multiplying with floor(2^64 / value), which comes out at most one too low.
 struct Divisor {
     u64 value, inverse;
 
-    template <class T> __device__ __forceinline__ T divide(T number, T& remainder) const {
+    template <class T> DEVICE T divide(T number, T& remainder) const {
         const T quotient = sizeof(T) == 4 ? __umulhi(number, inverse >> 32) : __umul64hi(number, inverse);
         remainder = number - quotient * (T)value;
         if (remainder < (T)value) return quotient;
@@ -30,7 +30,7 @@ struct Divisor {
 
 // The last of entries[low..high] that starts at or before `column`.
 template <class T, class Column>
-__device__ __forceinline__ u32 search(const T* entries, u32 low, u32 high, Column column) {
+DEVICE u32 search(const T* entries, u32 low, u32 high, Column column) {
     while (low < high) {
         const u32 middle = (low + high + 1) / 2;
         if ((Column)entries[middle].start <= column) low = middle;

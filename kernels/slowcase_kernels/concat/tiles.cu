@@ -41,19 +41,19 @@ struct Tile {
     u32 start, width;  // of its columns, in bytes
 };
 
-__device__ __forceinline__ const u8* first_byte(const Arguments& args, const Piece& piece, u64 row) {
+DEVICE const u8* first_byte(const Arguments& args, const Piece& piece, u64 row) {
     return args.table.input(piece.input) + piece.offset + row * piece.pitch;
 }
 
 // An aligned word, of which `bytes` are wanted. Near its input's end the rest could lie past the allocation,
 // and compute-sanitizer counts even a shortened copy as 16 bytes.
-__device__ __forceinline__ void fetch(u8* to, const u8* from, u32 bytes, bool near_end) {
+DEVICE void fetch(u8* to, const u8* from, u32 bytes, bool near_end) {
     if (bytes >= 16 || !near_end) return copy_async(to, from, min(bytes, 16u));
 #pragma unroll 1
     for (u32 byte = 0; byte < bytes; byte++) to[byte] = load_byte(from + byte);
 }
 
-__device__ __forceinline__ void stage(const Arguments& args, const Tile& tile, const Piece* pieces, u8* shared) {
+DEVICE void stage(const Arguments& args, const Tile& tile, const Piece* pieces, u8* shared) {
     const u32 lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
     for (u32 p = tile.first_piece + (threadIdx.x >> args.lanes_log2); p < tile.end_piece; p += THREADS >> args.lanes_log2) {
         const Piece piece = pieces[p];
@@ -79,20 +79,20 @@ __device__ __forceinline__ void stage(const Arguments& args, const Tile& tile, c
 }
 
 // A word from its parts, by their number.
-__device__ __forceinline__ Word gather(const u8* shared, const u32 (&slots)[1]) {
+DEVICE Word gather(const u8* shared, const u32 (&slots)[1]) {
     return *(const Word*)(shared + slots[0]);
 }
-__device__ __forceinline__ u32 gather(const u8* shared, const u32 (&slots)[2]) {
+DEVICE u32 gather(const u8* shared, const u32 (&slots)[2]) {
     return __byte_perm(*(const u16*)(shared + slots[0]), *(const u16*)(shared + slots[1]), 0x5410);
 }
-__device__ __forceinline__ u32 gather(const u8* shared, const u32 (&slots)[4]) {
+DEVICE u32 gather(const u8* shared, const u32 (&slots)[4]) {
     const u32 low = __byte_perm(shared[slots[0]], shared[slots[1]], 0x40);
     return __byte_perm(low, __byte_perm(shared[slots[2]], shared[slots[3]], 0x40), 0x5410);
 }
 
 // A thread owns one word of the period. Its parts come from the same columns in every period, so the
 // loop over periods only adds a constant to each address.
-__device__ __forceinline__ void write(const Arguments& args, const Tile& tile, const Column* columns, const u8* shared) {
+DEVICE void write(const Arguments& args, const Tile& tile, const Column* columns, const u8* shared) {
     const u32 row_words = (tile.width + (RAGGED ? WORD - UNIT : 0) + WORD - 1) / WORD;
     const u32 words = GROUPED ? args.period * row_words : args.period * args.row_bytes / WORD;
     const u32 periods = tile.rows / args.period, spare_rows = tile.rows - periods * args.period;

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from slowcase_kernels.compiler import defines
+from slowcase_kernels.common.compiler import defines
 from slowcase_kernels.concat.launches import Launch, divisor
 from slowcase_kernels.concat.layout import Layout
 

@@ -1,7 +1,7 @@
 // Copies part of a table from the launch's parameters to memory. Unlike a copy from the host, it needs
 // no pinned buffer to stay alive, even in a CUDA graph.
 
-#include "memory.cuh"
+#include "common/memory.cuh"
 
 struct Arguments {
     u64* destination;

@@ -42,7 +42,7 @@ struct Cursor {
     u32 input;
 };
 
-__device__ __forceinline__ Cursor locate(const Arguments& args, Index position) {
+DEVICE Cursor locate(const Arguments& args, Index position) {
     Cursor at;
     at.row = args.row.divide(position, at.column);
     u32 low = 0, high = args.inputs - 1;
@@ -54,7 +54,7 @@ __device__ __forceinline__ Cursor locate(const Arguments& args, Index position) 
     return at;
 }
 
-__device__ __forceinline__ Source source_of(const Arguments& args, Cursor at) {
+DEVICE Source source_of(const Arguments& args, Cursor at) {
     const Segment* segment = args.table.at<Segment>(args.segments_at) + at.input;
     const u8* base = args.table.input(at.input);
     const Index start = segment->start, end = segment[1].start;
@@ -74,7 +74,7 @@ __device__ __forceinline__ Source source_of(const Arguments& args, Cursor at) {
 }
 
 // Step over a run, into the next input or row if it ends this one.
-__device__ __forceinline__ void advance(const Arguments& args, Cursor& at, Index run) {
+DEVICE void advance(const Arguments& args, Cursor& at, Index run) {
     at.column += run;
     if (!STRIDED || at.column == (Index)args.table.at<Segment>(args.segments_at)[at.input + 1].start) at.input++;
     if (at.input == args.inputs) at = {at.row + 1, 0, 0};
@@ -86,7 +86,7 @@ struct Loaded {
     u32 skip;
 };
 
-__device__ __forceinline__ Loaded load_run(Source source, u32 filled) {
+DEVICE Loaded load_run(Source source, u32 filled) {
     Loaded loaded = {};
     if (ALIGNED) {
         loaded.low = STICKY ? load_sticky(source.address) : load_word(source.address);
@@ -112,7 +112,7 @@ __device__ __forceinline__ Loaded load_run(Source source, u32 filled) {
 }
 
 // The first `count` bytes of `first`, then the rest of `second`.
-__device__ __forceinline__ uint4 spliced(uint4 first, uint4 second, int count) {
+DEVICE uint4 spliced(uint4 first, uint4 second, int count) {
     const auto pick = [count](u32 a, u32 b, int offset) {
         const u32 from_second = __funnelshift_lc(0, ~0u, max(count - offset, 0) * 8);
         return (a & ~from_second) | (b & from_second);

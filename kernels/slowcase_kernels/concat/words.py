@@ -4,10 +4,10 @@ import struct
 from bisect import bisect_right
 from itertools import accumulate
 
-from slowcase_kernels.compiler import defines
+from slowcase_kernels.common.compiler import defines
+from slowcase_kernels.common.runtime import STICKY_FROM
 from slowcase_kernels.concat.launches import FEW_INPUTS, Launch, divisor
 from slowcase_kernels.concat.layout import Layout, Source
-from slowcase_kernels.runtime import STICKY_FROM
 
 THREADS = 128
 WORDS, STRIDED_WORDS = 2, 4  # for each thread; strides take longer to work out, so more must be in flight

@@ -1,6 +1,6 @@
 // The dot product of two aligned arrays of T, in two launches and always in the same order.
 
-#include "memory.cuh"
+#include "common/memory.cuh"
 
 constexpr int ITEMS = 16 / sizeof(T);
 struct alignas(16) Pack { T item[ITEMS]; };

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from slowcase_kernels.common.overlap import may_overlap
+from slowcase_kernels.common.runtime import on_nvidia
 from slowcase_kernels.elementwise import expression as expressions
 from slowcase_kernels.elementwise.expression import C_TYPES, Node, Number
 from slowcase_kernels.elementwise.mapping import Element, Map, best_shape
-from slowcase_kernels.overlap import may_overlap
-from slowcase_kernels.runtime import on_nvidia
 
 # For each operand: its name, then its dtype and whether it has dimensions, or its Python type.
 Signature = tuple[tuple[str, Any, bool], ...]

@@ -10,11 +10,11 @@ from functools import cache
 
 import torch
 
-from slowcase_kernels.compiler import read_source
+from slowcase_kernels.common.compiler import read_source
+from slowcase_kernels.common.runtime import Kernel
 from slowcase_kernels.elementwise import streams
 from slowcase_kernels.elementwise.function import plan, transform
 from slowcase_kernels.elementwise.mapping import WORD, Element, Map, Shape, best_shape, room_for
-from slowcase_kernels.runtime import Kernel
 
 SWEPT_BLOCK_BYTES = 64 << 10
 DOT_THREADS, DOT_STEPS = 512, 32
@@ -66,12 +66,14 @@ class Rung:
 
 
 # begin: rungs
-# As reported: load an element, store it, then do the same for a second one.
-two_items = Rung("two_items", lambda element, inputs: Shape(items=1, steps=2))
-# The same narrow loads, but 16 bytes' worth are issued before the first store.
-loads_first = Rung("loads_first", lambda element, inputs: Shape(items=1, unroll=WORD // element.size))
-# The same 16 bytes in one instruction.
-wide_loads = Rung("wide_loads", lambda element, inputs: Shape(items=WORD // element.size))
+RUNGS = {
+    # As reported: load an element, store it, then do the same for a second one.
+    "two items": Rung("two_items", lambda element, inputs: Shape(items=1, steps=2)),
+    # The same narrow loads, but 16 bytes' worth are issued before the first store.
+    "loads first": Rung("loads_first", lambda element, inputs: Shape(items=1, unroll=WORD // element.size)),
+    # The same 16 bytes in one instruction.
+    "wide loads": Rung("wide_loads", lambda element, inputs: Shape(items=WORD // element.size)),
+}
 # end: rungs
 one_item = Rung("one_item", lambda element, inputs: Shape(items=1, threads=1024))  # as BabelStream's CUDA
 tuned = Rung("transform", lambda element, inputs: best_shape(element, [element] * inputs))

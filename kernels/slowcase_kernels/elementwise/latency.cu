@@ -1,6 +1,6 @@
 // Memory latency: one thread follows a chain of indices, so that each load waits for the last.
 
-#include "memory.cuh"
+#include "common/memory.cuh"
 
 struct Arguments {
     const i64* next;

@@ -5,8 +5,8 @@
 //   STEPS   times a thread repeats that, one after the other
 // RAGGED is 0 where the arrays are whole tiles and nothing else. STICKY turns on `load_sticky`.
 
-#include "memory.cuh"
-#include "numbers.cuh"
+#include "common/memory.cuh"
+#include "common/numbers.cuh"
 
 #define POINTER(x, T, ...) const T* x;
 #define SCALAR(s, T) alignas(8) T s;
@@ -21,7 +21,7 @@ struct Arguments {
 
 template <class T> struct alignas(sizeof(T) * ITEMS) Pack { T item[ITEMS]; };
 
-template <bool ALIGNED, bool WHOLE, class T> __device__ __forceinline__ Pack<T> load(const T* first) {
+template <bool ALIGNED, bool WHOLE, class T> DEVICE Pack<T> load(const T* first) {
     Pack<T> pack;
     if constexpr (sizeof pack == 16) {
         const uint4 word = !ALIGNED ? load_misaligned(first) : STICKY && WHOLE ? load_sticky(first) : *(const uint4*)first;
@@ -34,7 +34,7 @@ template <bool ALIGNED, bool WHOLE, class T> __device__ __forceinline__ Pack<T> 
     return pack;
 }
 
-template <class T> __device__ __forceinline__ void store(T* first, Pack<T> pack) {
+template <class T> DEVICE void store(T* first, Pack<T> pack) {
     if constexpr (sizeof pack == 16) {
         uint4 word;
         memcpy(&word, &pack, 16);
@@ -55,7 +55,7 @@ template <class T> __device__ __forceinline__ void store(T* first, Pack<T> pack)
 constexpr int TILE = STEPS * UNROLL * THREADS;  // packs in a block
 
 // Only the last block can be short, so the others check no bounds.
-template <bool WHOLE> __device__ __forceinline__ void map_tile(const Arguments& args) {
+template <bool WHOLE> DEVICE void map_tile(const Arguments& args) {
     SCALARS(READ_SCALAR) UNIFORMS(READ_UNIFORM)
 #pragma unroll 4
     for (int step = 0; step < STEPS; step++) {

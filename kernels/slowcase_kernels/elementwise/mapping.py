@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import NamedTuple
 
-from slowcase_kernels.compiler import defines
-from slowcase_kernels.runtime import STICKY_FROM, Kernel, sticky_stretch
+from slowcase_kernels.common.compiler import defines
+from slowcase_kernels.common.runtime import STICKY_FROM, Kernel, sticky_stretch
 
 WORD = 16  # bytes in the widest load
 LINE = 128

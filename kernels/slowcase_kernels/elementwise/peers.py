@@ -15,11 +15,10 @@ from pathlib import Path
 
 import torch
 
-from slowcase_kernels.compiler import PACKAGE, cached_file
+from slowcase_kernels.common.compiler import read_source, shared_library
+from slowcase_kernels.common.runtime import device_arch
 from slowcase_kernels.elementwise import streams
-from slowcase_kernels.runtime import device_arch
 
-SOURCE = PACKAGE / "elementwise/peers.cu"
 THRUST, THRUST_COPYABLE, CUB = range(3)
 SCRATCH_BYTES = 1 << 20
 OLDEST_NVCC = (12, 9)
@@ -56,15 +55,9 @@ def build(type_name: str, arch: str) -> Path:
     nvcc, version = _nvcc()
     floating = streams.TYPES[type_name].is_floating_point
     c_type = {"int128": "__int128"}.get(type_name, type_name if floating else f"{type_name}_t")
-    flags = ["-O3", "-std=c++17", f"-arch={arch}", "-shared", "-Xcompiler=-fPIC"]
+    flags = ["-O3", "-std=c++17", f"-arch={arch}", "-Xcompiler=-fPIC"]
     flags += [f"-DELEMENT={c_type}", f"-DFLOATING={int(floating)}"]
-
-    def compile_to(path: Path) -> None:
-        done = subprocess.run([nvcc, *flags, SOURCE, "-o", path], capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(f"nvcc could not build the peers:\n{done.stderr}")
-
-    return cached_file(f"{version}{flags}{SOURCE.read_text()}", ".so", compile_to)
+    return shared_library([nvcc, *flags], read_source("elementwise/peers.cu"), ".cu", version)
 
 
 @cache

@@ -1,13 +1,16 @@
 """`matmul`: the call itself, and its place in autograd and torch.compile."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from slowcase_kernels.dispatch import LIBRARY, is_ampere_or_newer, is_plain
+from slowcase_kernels.common.dispatch import is_ampere_or_newer, is_plain, operator
+from slowcase_kernels.common.memo import Memo, new_result
+from slowcase_kernels.common.overlap import may_overlap
 from slowcase_kernels.gemm import products, staging
-from slowcase_kernels.overlap import may_overlap
+from slowcase_kernels.gemm.hopper import Launch
 
 TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -24,12 +27,37 @@ def matmul(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor | None = None)
         return matmul(a.flatten(0, -2), b).view(*a.shape[:-1], b.shape[1])
     if torch.compiler.is_compiling():
         return _OPERATOR(a, b) if out is None and a.is_cuda and _agree(a, b) else torch.matmul(a, b, out=out)
+    if out is None and forward_ad._current_level < 0 and (product := _at_once(a, b)) is not None:
+        return product
     tensors = (a, b) if out is None else (a, b, out)
     if not (is_plain(tensors) and _agree(a, b) and forward_ad._current_level < 0):
         return torch.matmul(a, b, out=out)
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or tensors[-1].requires_grad):
         return _OPERATOR(a, b) if out is None else torch.matmul(a, b, out=out)
     return _compute(a, b, out)
+
+
+def _at_once(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
+    """The commonest call, with the least work for the host. None if it is another."""
+    _, launch, tracked = _memo.look_up((a, b))
+    if not launch or (tracked and torch.is_grad_enabled()):
+        return None
+    left, right, device = a.data_ptr(), b.data_ptr(), a.get_device()
+    if (left | right) % 16:
+        return None
+    launch(device, left, right, out := new_result(launch.shape, (launch.shape[1], 1), a.dtype, device))
+    return out
+
+
+def _plan(operands: Sequence[torch.Tensor]) -> Launch | None:
+    a, b = operands
+    ours = (
+        a.is_cuda and _agree(a, b) and is_ampere_or_newer(a.get_device()) and not (a.is_neg() or b.is_neg())
+    )
+    return products.planned_launch(a, b) if ours else None
+
+
+_memo = Memo(_plan)
 
 
 def _agree(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -82,8 +110,10 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, torch.
     return None if b is None else _OPERATOR(grad, b.T), None if a is None else _OPERATOR(a.T, grad)
 
 
-LIBRARY.define("matmul(Tensor a, Tensor b) -> Tensor")
-LIBRARY.impl("matmul", _compute, "CompositeExplicitAutograd")
-torch.library.register_fake("slowcase::matmul", lambda a, b: a.new_empty(a.shape[0], b.shape[1]), lib=LIBRARY)
-torch.library.register_autograd("slowcase::matmul", _backward, setup_context=_keep_operands, lib=LIBRARY)
-_OPERATOR: Any = torch.ops.slowcase.matmul.default
+_OPERATOR = operator(
+    "matmul(Tensor a, Tensor b) -> Tensor",
+    _compute,
+    fake=lambda a, b: a.new_empty(a.shape[0], b.shape[1]),
+    keep=_keep_operands,
+    backward=_backward,
+)

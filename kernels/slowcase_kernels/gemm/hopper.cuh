@@ -4,13 +4,7 @@
 //   A_ALONG_K, B_ALONG_K   whether that operand is contiguous along K
 //   NAMES, SUMS  the accumulators' operand numbers and constraints, which PTX needs spelt out
 
-typedef unsigned short u16;
-typedef unsigned int u32;
-typedef unsigned long long u64;
-
-#define QUOTE(text) #text
-#define TEXT(macro) QUOTE(macro)
-#define DEVICE __device__ __forceinline__
+#include "common/types.cuh"
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 

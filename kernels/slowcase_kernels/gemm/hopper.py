@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from slowcase_kernels.compiler import defines
+from slowcase_kernels.common.compiler import defines
+from slowcase_kernels.common.runtime import Kernel
 from slowcase_kernels.gemm.tensor_maps import Matrix, as_rows, encode
 from slowcase_kernels.gemm.tiling import DEPTH, Tiling
-from slowcase_kernels.runtime import Kernel
 
 TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 BAND_ROWS = 2048
@@ -95,6 +95,7 @@ class Launch:
         tiling: Tiling,
         sms: int,
     ) -> None:
+        self.shape = sizes[:2]
         self._pipeline = Pipeline(sizes, *operands, tiling, sms)
         self._partial = self._pipeline.splits > 1
         tiling = tiling._replace(direct=self._partial or not out)

@@ -1,13 +1,13 @@
-"""From a tutorial's kernel towards `matmul`, one idea a rung, all in Triton. Private to the casebook."""
+"""From a tutorial's kernel towards `matmul`, one idea a rung. Private to the casebook."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from slowcase_kernels.gemm import portable
+from slowcase_kernels.common.runtime import ROCM
+from slowcase_kernels.gemm import parts, portable, products
 from slowcase_kernels.gemm.portable import IN_BETWEEN, POWERS_OF_TWO, Tile
-from slowcase_kernels.runtime import ROCM
 
 PLAIN = Tile(128, 128, warps=8, band=1)
 Launcher = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Tile], None]
@@ -23,7 +23,6 @@ def _has_bulk_copies(a: torch.Tensor) -> bool:
     return not a.is_cuda or (not ROCM and torch.cuda.get_device_capability(a.device) >= (9, 0))
 
 
-# begin: rungs
 def plain(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return _product(a, b, portable.by_pointers, [PLAIN])
 
@@ -43,7 +42,21 @@ def in_between(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return _product(a, b, launch, POWERS_OF_TWO + IN_BETWEEN)
 
 
-# end: rungs
+def in_double(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    portable.by_pointers(a, b, out := a.new_empty(len(a), b.shape[1]), parts.IN_DOUBLE, in_double=True)
+    return out
+
+
+def split(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """At every size. The public function leaves small products to cuBLAS."""
+    if not (sms := products.hopper_sms(a.get_device())):
+        raise NotImplementedError("the split kernel needs Hopper")
+    parts.multiply(a, b, out := a.new_empty(len(a), b.shape[1]), sms)
+    return out
+
+
+RUNGS = {"plain": plain, "tuned": tuned, "persistent": persistent, "in between": in_between}  # all Triton
+FP32_RUNGS = {"fp64 sums": in_double, "split": split}
 
 
 def compile_for_amd(tile: Tile, target: str, **options: int) -> Any:

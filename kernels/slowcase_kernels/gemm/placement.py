@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from slowcase_kernels import compiler
+from slowcase_kernels.common import compiler
 
 REPEATS = 5
 

@@ -32,6 +32,18 @@ def plan(
     return Launch((m, n, k), (left, right), out, dtype, tiling, sms)
 
 
+def _sms_for(a: torch.Tensor, b: torch.Tensor) -> int | None:
+    """None where the Hopper kernels cannot run."""
+    return hopper_sms(a.get_device()) if max(*a.shape, b.shape[1]) <= MAX_EXTENT else None
+
+
+def planned_launch(a: torch.Tensor, b: torch.Tensor) -> Launch | None:
+    """What `multiply` launches for a new result, if that is all it does while the operands are aligned."""
+    if a.itemsize == 2 and a.numel() and b.numel() and (sms := _sms_for(a, b)):
+        return plan((a.shape, a.stride()), (b.shape, b.stride()), (b.shape[1], 1), a.dtype, sms)
+    return None
+
+
 def _aligned(x: torch.Tensor) -> torch.Tensor:
     """`x`, or a copy that bulk copies can read. That is faster than multiplying with narrow loads."""
     if x.data_ptr() % 16 == 0 and Operand.of(x.shape, x.stride()):
@@ -61,13 +73,12 @@ def _single(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, sms: int | None
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-    device, (m, n), k = out.get_device(), out.shape, a.shape[1]
-    sms = hopper_sms(device) if max(m, n, k) <= MAX_EXTENT else None
-    if not (m and n and k):
+    sms = _sms_for(a, b)
+    if not (a.numel() and b.numel()):
         out.zero_()
     elif out.dtype is torch.float32:
         _single(a, b, out, sms)
     elif sms:
-        _half(a, b, out, device, sms)
+        _half(a, b, out, out.get_device(), sms)
     else:
         portable.by_pointers(a, b, out, portable.tile_for(out))

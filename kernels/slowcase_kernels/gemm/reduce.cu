@@ -1,23 +1,21 @@
 // Adds up half.cu's partial sums, always in the same order, and rounds them to TYPE.
 
-typedef unsigned long long u64;
-#define QUOTE(text) #text
-#define TEXT(macro) QUOTE(macro)
+#include "common/types.cuh"
 
 struct Arguments {
     const float* partials;
-    unsigned short* out;
+    u16* out;
     u64 row_stride, column_stride;
-    unsigned count, n, splits, unused;
+    u32 count, n, splits, unused;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) matmul_reduce(const Arguments args) {
-    const unsigned index = blockIdx.x * THREADS + threadIdx.x;
+    const u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= args.count) return;
     float sum = 0;
 #pragma unroll 8
     for (u64 split = 0; split < args.splits; split++) sum += args.partials[split * args.count + index];
-    unsigned short rounded;
+    u16 rounded;
     asm("cvt.rn." TEXT(TYPE) ".f32 %0, %1;" : "=h"(rounded) : "f"(sum));
     args.out[index / args.n * args.row_stride + index % args.n * args.column_stride] = rounded;
 }

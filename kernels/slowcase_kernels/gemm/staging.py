@@ -5,7 +5,7 @@ from itertools import pairwise, zip_longest
 
 import torch
 
-from slowcase_kernels import compiler
+from slowcase_kernels.common import compiler
 
 PANELS = 6  # more overlap better, but columns then cross the link in pieces too short to fill it
 LEAST_PANEL_BYTES = 20 << 20  # a smaller one crosses the link faster than the host can queue its work

@@ -9,6 +9,7 @@ import torch
 # From the driver's CUtensorMap enums. Promoting L2 requests to 256 bytes slows rows that are not aligned.
 UINT16, SWIZZLE_128_BYTES, NO_PROMOTION = 1, 3, 0
 INVALID_CONTEXT = 201
+MAP_BYTES = 128  # and its alignment, in CUDA 13's header
 
 
 class Matrix(NamedTuple):
@@ -39,8 +40,8 @@ def _encoder() -> Any:
 @lru_cache(maxsize=4096)
 def encode(address: int, matrix: Matrix, box_rows: int) -> bytes:
     """A map for boxes of 64 elements by `box_rows`. The arguments are all that it depends on."""
-    memory = ctypes.create_string_buffer(128 + 64)
-    aligned = ctypes.c_void_p(-(-ctypes.addressof(memory) // 64) * 64)
+    memory = ctypes.create_string_buffer(2 * MAP_BYTES)
+    aligned = ctypes.c_void_p(-(-ctypes.addressof(memory) // MAP_BYTES) * MAP_BYTES)
     sizes, box = (ctypes.c_uint64 * 2)(matrix.inner, matrix.outer), (ctypes.c_uint32 * 2)(64, box_rows)
     pitch, steps = (ctypes.c_uint64 * 1)(2 * matrix.pitch), (ctypes.c_uint32 * 2)(1, 1)
     layout = (ctypes.c_void_p(address), sizes, pitch, box, steps)
@@ -50,4 +51,4 @@ def encode(address: int, matrix: Matrix, box_rows: int) -> bytes:
         error = _encoder()(*arguments)
     if error:
         raise RuntimeError(f"The driver refused to describe {matrix} for bulk copies, with error {error}.")
-    return ctypes.string_at(aligned, 128)
+    return ctypes.string_at(aligned, MAP_BYTES)

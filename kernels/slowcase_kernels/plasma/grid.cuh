@@ -15,32 +15,32 @@ struct alignas(16) Grid {
 };
 
 // x in fixed point. A particle that has left flies on for ever, and maps to a spare cell with no field.
-__device__ __forceinline__ u32 place(double x) {
+DEVICE u32 place(double x) {
     const bool inside = (u32)__double2hiint(x) < (u32)__double2hiint(CELLS);  // as 0 <= x < CELLS
     return inside ? __double2loint(x + 0x1.8p36) : LOST;                       // that sum's last bit is 1 / ONE
 }
 
 // begin: deposit
-__device__ __forceinline__ void deposit(Grid& grid, double x) {
+DEVICE void deposit(Grid& grid, double x) {
     const u32 fixed = place(x), node = fixed / ONE, right = fixed % ONE;
     atomicAdd(&grid.weights[node][threadIdx.x % COPIES], ONE - right);
     atomicAdd(&grid.weights[node + 1][threadIdx.x % COPIES], right);
 }
 // end: deposit
 
-__device__ __forceinline__ void push(const Grid& grid, double& x, double& v) {
+DEVICE void push(const Grid& grid, double& x, double& v) {
     const double2 line = grid.lines[place(x) / ONE][threadIdx.x % LINE_COPIES];
     v += fma(line.y, x, line.x);
     x += v;
 }
 
-__device__ __forceinline__ void clear(Grid& grid) {
+DEVICE void clear(Grid& grid) {
     for (int index = threadIdx.x; index < (CELLS + 3) * COPIES; index += THREADS)
         grid.weights[index / COPIES][index % COPIES] = 0;
 }
 
 // Sums and clears a node's copies. Neighbouring threads must start at different ones, and so in different banks.
-__device__ __forceinline__ u32 collect(Grid& grid, int node, u32 start) {
+DEVICE u32 collect(Grid& grid, int node, u32 start) {
     constexpr u32 WIDTH = COPIES / LINE_COPIES;
     struct alignas(4 * WIDTH) Word { u32 copy[WIDTH]; };
     u32 sum = 0;
@@ -53,7 +53,7 @@ __device__ __forceinline__ u32 collect(Grid& grid, int node, u32 start) {
     return sum;
 }
 
-template <class Field> __device__ __forceinline__ void draw_lines(Grid& grid, double kick, Field field) {
+template <class Field> DEVICE void draw_lines(Grid& grid, double kick, Field field) {
 #pragma unroll 1
     for (int index = threadIdx.x; index < (CELLS + 2) * LINE_COPIES; index += THREADS) {
         const int cell = index / LINE_COPIES;
@@ -68,7 +68,7 @@ struct Poisson {
     i64 sums[NODES];  // each node's charge, until `solve` sums them
     double mean;
 
-    __device__ __forceinline__ void solve() {
+    DEVICE void solve() {
         constexpr int SHARE = (CELLS + 31) / 32;  // one warp does it, each lane a few nodes
         if (threadIdx.x >= 32) return;
         const int first = threadIdx.x * SHARE;
@@ -87,7 +87,7 @@ struct Poisson {
         if (threadIdx.x == 31) mean = moment * (1.0 / CELLS);
     }
 
-    __device__ __forceinline__ double field(int node) const {
+    DEVICE double field(int node) const {
         const i64 both_sides = sums[node > 0 ? node - 1 : 0] + sums[node < CELLS ? node : CELLS - 1];
         return (0.5 * both_sides - mean) * (1.0 / ONE);
     }

@@ -3,9 +3,9 @@
 from functools import cache
 from typing import NamedTuple
 
-from slowcase_kernels.compiler import defines
+from slowcase_kernels.common.compiler import defines
+from slowcase_kernels.common.runtime import Kernel
 from slowcase_kernels.plasma.model import REPORT_EVERY
-from slowcase_kernels.runtime import Kernel
 
 ONE = 1 << 16  # a particle's weight in grid.cuh
 THREADS = 512

@@ -3,13 +3,12 @@
 import ctypes
 import shutil
 import struct
-import subprocess
 from functools import cache
 
 import numpy as np
 import torch
 
-from slowcase_kernels.compiler import cached_file, read_source
+from slowcase_kernels.common.compiler import read_source, shared_library
 from slowcase_kernels.plasma import kernels, model
 from slowcase_kernels.plasma.model import Array, Plasma
 from slowcase_kernels.plasma.simulations import OnGpu, Resident, Streaming
@@ -21,11 +20,7 @@ RESIDUAL = 1e-4  # V/m^2, at which the reported solver stops
 def _host_solver() -> ctypes.CDLL:
     if not (compiler := shutil.which("cc")):
         raise NotImplementedError("the reported solver needs a C compiler, and cc was not found")
-    source, command = read_source("plasma/relax.c"), [compiler, "-O2", "-shared", "-fPIC", "-xc", "-", "-o"]
-    path = cached_file(
-        source, ".so", lambda to: subprocess.run([*command, to], input=source.encode(), check=True)
-    )
-    return ctypes.CDLL(str(path))
+    return ctypes.CDLL(str(shared_library([compiler, "-O2", "-fPIC"], read_source("plasma/relax.c"), ".c")))
 
 
 def relax(plasma: Plasma, potential: Array, charge: Array) -> int:

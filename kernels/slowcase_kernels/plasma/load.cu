@@ -8,7 +8,7 @@ struct Arguments {
     double spacing, thermal_speeds[2];
 };
 
-__device__ __forceinline__ u64 splitmix(u64 key, u64 counter) {
+DEVICE u64 splitmix(u64 key, u64 counter) {
     u64 bits = counter * 0x9E3779B97F4A7C15 + key;
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;

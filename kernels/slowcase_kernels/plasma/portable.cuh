@@ -1,11 +1,9 @@
 // All that differs between CUDA and HIP in these kernels.
 
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef long long i64;
+#include "common/types.cuh"
 
 // Among a block's first 32 threads.
-__device__ __forceinline__ i64 from_lower_lane(i64 value, int distance) {
+DEVICE i64 from_lower_lane(i64 value, int distance) {
 #if defined(__HIP__) || defined(__HIPCC_RTC__)
     return __shfl_up(value, distance);
 #else

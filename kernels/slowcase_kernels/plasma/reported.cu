@@ -16,7 +16,7 @@ struct Arguments {
     u32 count, cells;
 };
 
-__device__ __forceinline__ void add(float* total, float term) {
+DEVICE void add(float* total, float term) {
 #if LOOP
     // begin: loop
     u32 expected, found = *(u32*)total;

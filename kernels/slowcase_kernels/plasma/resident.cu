@@ -21,7 +21,7 @@ struct Shared {
     u64 seen[2][NODES];  // the totals are never cleared, so a step's sum is what they have grown by
 };
 
-__device__ __forceinline__ u32 slot(u32 node) { return node / GROUP * SPACING + node % GROUP; }
+DEVICE u32 slot(u32 node) { return node / GROUP * SPACING + node % GROUP; }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) resident(const Arguments args) {
     extern __shared__ Shared shared[];

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import torch
 
+from slowcase_kernels.common.runtime import ROCM
 from slowcase_kernels.plasma import kernels
 from slowcase_kernels.plasma.model import REPORT_EVERY, Array, Plasma
-from slowcase_kernels.runtime import ROCM
 
 PARTICLE_STEPS = 1 << 35  # in one `run`, which Ctrl-C cannot interrupt
 MAX_STRIDE = 10_000

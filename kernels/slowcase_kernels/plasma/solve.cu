@@ -8,8 +8,8 @@ struct Arguments {
     double *field, *charge;
 };
 
-__device__ __forceinline__ i64 fixed(u64 weight) { return weight; }
-__device__ __forceinline__ i64 fixed(float weight) { return weight * ONE; }
+DEVICE i64 fixed(u64 weight) { return weight; }
+DEVICE i64 fixed(float weight) { return weight * ONE; }
 
 extern "C" __global__ void __launch_bounds__(THREADS) solve(const Arguments args) {
     __shared__ Poisson poisson;

@@ -1,7 +1,8 @@
 """`disassemble`: a kernel and a target in, a summary out."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from slowcase.assembly import amd, nvidia
@@ -33,6 +34,12 @@ def disassemble(kernel: Any, target: str, options: Sequence[str] = ()) -> Disass
     if hasattr(kernel, "binary") and not options:  # the very code that runs
         return nvidia.read(kernel.binary(target), kernel.name)
     return nvidia.read(nvidia.compile_source(source, target, options), kernel.name)
+
+
+def disassemble_all(builds: Mapping[str, Sequence[Any]]) -> dict[str, Disassembly]:
+    """Side by side, from each name's arguments for `disassemble`."""
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(builds, pool.map(lambda build: disassemble(*build), builds.values()), strict=True))
 
 
 def _from_triton(kernel: Any, target: str, options: Sequence[str]) -> Disassembly:

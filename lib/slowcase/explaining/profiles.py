@@ -49,14 +49,14 @@ NOTHING = Profile(
 
 def _events(call: timing.Call) -> list[dict[str, Any]]:
     """The trace as a file holds it, which has the launch shapes that torch's objects leave out."""
-    torch.cuda.synchronize()
-    profile = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
+
+    def fenced() -> None:
+        torch.cuda._sleep(0)  # two markers keep the profiler's own calls out
+        call()
+        torch.cuda._sleep(0)
+
+    profile = timing.profiled(fenced)
     with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
-        with profile:
-            torch.cuda._sleep(0)  # two markers fence off the profiler's own calls
-            call()
-            torch.cuda._sleep(0)
-            torch.cuda.synchronize()
         profile.export_chrome_trace(path := f"{folder}/trace.json")
         return list(json.loads(Path(path).read_bytes())["traceEvents"])
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pynvml
 
+from slowcase.driver import libcuda
 from slowcase.errors import UsageError
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -56,7 +57,7 @@ def _describe(driver: ctypes.CDLL, ordinal: int) -> tuple[str, str]:
 def _nvidia() -> list[Card]:
     """In CUDA's own order, which NVML's is not."""
     try:
-        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        driver, count = libcuda(), ctypes.c_int()
     except OSError:
         return []
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):

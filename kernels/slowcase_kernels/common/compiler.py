@@ -1,17 +1,18 @@
-"""Compile .cu files through CuPy's NVRTC, and keep whatever is built on disk."""
+"""Compile kernels through CuPy's NVRTC and host code through a command, and keep the results on disk."""
 
 import hashlib
 import os
 import re
+import subprocess
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-PACKAGE = Path(__file__).parent
+PACKAGE = Path(__file__).parents[1]
 # No contraction into fused multiply-adds: torch rounds after every operation.
 OPTIONS = ("-std=c++17", "--fmad=false")
 _first_use = threading.Lock()
@@ -28,7 +29,7 @@ def cupy() -> Any:
     return cupy
 
 
-def cached_file(key: str, suffix: str, build: Callable[[Path], object]) -> Path:
+def _cached_file(key: str, suffix: str, build: Callable[[Path], object]) -> Path:
     """The file that `build` writes for this key. Built once, and never seen half-written."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slowcase"
     with suppress(OSError):
@@ -81,4 +82,16 @@ def cubin(source: str, file: str, arch: str) -> bytes:
         finally:
             nvrtc.destroyProgram(program)
 
-    return cached_file(f"{version}{options}{source}", ".cubin", build).read_bytes()
+    return _cached_file(f"{version}{options}{source}", ".cubin", build).read_bytes()
+
+
+def shared_library(command: Sequence[str], source: str, suffix: str, version: str = "") -> Path:
+    """`source`, built by `command` from a file with this suffix."""
+
+    def build(path: Path) -> None:
+        (file := path.with_suffix(suffix)).write_text(source)
+        done = subprocess.run([*command, "-shared", file, "-o", path], capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{Path(command[0]).name} failed:\n{done.stderr}")
+
+    return _cached_file(f"{version}{command}{source}", ".so", build)

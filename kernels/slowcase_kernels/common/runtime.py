@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from slowcase_kernels import compiler
+from slowcase_kernels.common import compiler
 
 MAX_DYNAMIC_SHARED_ATTRIBUTE = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 DEFAULT_SHARED_LIMIT = 48 << 10

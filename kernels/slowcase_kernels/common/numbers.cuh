@@ -1,7 +1,9 @@
 // torch's two 16-bit float types, without the toolkit's headers, which NVRTC may not have.
 
+#include "common/types.cuh"
+
 struct Half {
-    unsigned short bits;
+    u16 bits;
     Half() = default;
     __device__ Half(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
     __device__ operator float() const {
@@ -12,15 +14,15 @@ struct Half {
 };
 
 struct BFloat16 {
-    unsigned short bits;
+    u16 bits;
     BFloat16() = default;
     __device__ BFloat16(float value) {
 #if __CUDA_ARCH__ >= 800
         asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
 #else
-        const unsigned int word = __float_as_uint(value);
+        const u32 word = __float_as_uint(value);
         bits = value != value ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
 #endif
     }
-    __device__ operator float() const { return __uint_as_float((unsigned int)bits << 16); }
+    __device__ operator float() const { return __uint_as_float((u32)bits << 16); }
 };

@@ -1,0 +1,40 @@
+"""When a public function may take tensors from torch, and how torch sees it."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from slowcase_kernels.common.runtime import ROCM
+
+PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
+_LIBRARY = torch.library.Library("slowcase", "FRAGMENT")
+Function = Callable[..., Any]
+
+
+def is_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    """Ordinary strided memory, with no tracer, transform or mode that expects to see torch's operator."""
+    if not set(map(type, tensors)) <= PLAIN_TYPES:
+        return False
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return False
+    return all(t.layout is torch.strided and not (t.is_nested or t.is_quantized) for t in tensors)
+
+
+@cache
+def is_ampere_or_newer(device: int) -> bool:
+    return not ROCM and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def operator(schema: str, forward: Function, *, fake: Function, keep: Function, backward: Function) -> Any:
+    """What autograd and torch.compile see. `fake` gives the result's form; `keep` serves `backward`."""
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, forward, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"slowcase::{name}", fake, lib=_LIBRARY)
+    torch.library.register_autograd(f"slowcase::{name}", backward, setup_context=keep, lib=_LIBRARY)
+    return getattr(torch.ops.slowcase, name).default

@@ -136,9 +136,9 @@ def test_the_reported_plasma_does_not_warn():
         assert small().method == "numpy"
 
 
-@given(st.integers(1, model.MAX_PARTICLES) | st.integers(1, 2_000_000), st.integers(2, 2000))
-def test_blocks_cover_the_particles_and_cannot_overflow(particles, sms):
-    blocks, rounds = kernels.streaming_share(particles, sms)
+@given(st.integers(1, model.MAX_PARTICLES) | st.integers(1, 2_000_000), st.integers(2, 2000), st.booleans())
+def test_blocks_cover_the_particles_and_cannot_overflow(particles, sms, short):
+    blocks, rounds = kernels.streaming_share(particles, sms, short)
     shares = [(blocks, rounds * kernels.PADDING)]
     if share := kernels.resident_share(particles, sms):
         assert share.blocks <= min(sms, 1023)

@@ -5,7 +5,7 @@ from plasma_cases import EARLY_DPHI, LATE_DPHI, measured_frequency
 
 from slowcase_kernels import sheath
 from slowcase_kernels.common import runtime
-from slowcase_kernels.plasma import ladder, reference
+from slowcase_kernels.plasma import ladder, reference, simulations
 from slowcase_kernels.plasma.function import observe
 from slowcase_kernels.plasma.model import Plasma
 from slowcase_kernels.plasma.simulations import Resident, Streaming
@@ -39,6 +39,13 @@ def test_both_kernels_give_the_same_bits_and_match_the_reference(particles, cell
     np.testing.assert_allclose(
         resident.dphi, observe(reference.Reference(plasma), 53).dphi, rtol=5e-3, atol=1e-3
     )
+
+
+def test_a_long_stream_gives_the_same_bits_without_its_cache_hints(monkeypatch):
+    plasma = Plasma(particles=9_000_001)
+    hinted = observe(Streaming(plasma), 27)
+    monkeypatch.setattr(simulations, "sticky_stretch", lambda device: None)
+    assert_same_bits(hinted, observe(Streaming(plasma), 27))
 
 
 def test_a_run_in_several_launches_is_the_same_run():

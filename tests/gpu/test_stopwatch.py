@@ -33,7 +33,8 @@ def test_every_kind_of_activity_is_traced():
         }
     )
     assert set(table.status) == {"ok"}
-    assert set(table.timer) == {"trace"}
+    # The tracer lengthens the host's gap after a wait, so events may read that contender lower.
+    assert set(table.timer.drop("synchronizes")) == {"trace"}
     assert set(table.cache) == {"cold"}
     assert "neg" in table.kernels["kernel"]
     assert "reduce" not in table.kernels["kernel"], "the flush is not the contender's"

@@ -27,7 +27,7 @@ def device_arch(device: int) -> str:
 def sticky_stretch(device: int) -> int | None:
     """How much of a stream's end must release access.cuh's sticky lines; None where they are not used."""
     card = torch.cuda.get_device_properties(device)
-    return card.L2_cache_size if card.major == 9 else None
+    return card.L2_cache_size if card.major == 9 and not ROCM else None
 
 
 def on_nvidia(tensor: torch.Tensor) -> bool:

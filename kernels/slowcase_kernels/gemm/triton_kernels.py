@@ -95,11 +95,11 @@ def by_descriptors(
 @triton.jit
 def _strip(
     x: tl.tensor, count: tl.tensor, depth: tl.tensor, x_row: tl.tensor, x_k: tl.tensor,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    number: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     strips = tl.cdiv(depth, DEPTH)
-    rows = (tl.program_id(0) // strips).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    ks = (tl.program_id(0) % strips).to(tl.int64) * DEPTH + tl.arange(0, DEPTH)
+    rows = (number // strips).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    ks = (number % strips).to(tl.int64) * DEPTH + tl.arange(0, DEPTH)
     return rows, ks, tl.load(_block(x, rows, ks, x_row, x_k), (rows < count)[:, None] & (ks < depth), 0.0)
 
 
@@ -109,7 +109,7 @@ def find_largest(
     ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """The bits of each row's largest magnitude. As whole numbers they order alike, with NaN on top."""
-    rows, _, values = _strip(x, count, depth, x_row, x_k, ROWS, DEPTH)
+    rows, _, values = _strip(x, count, depth, x_row, x_k, tl.program_id(0), ROWS, DEPTH)
     bits = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
     tl.atomic_max(largest + rows, bits, rows < count, sem="relaxed")
 
@@ -121,7 +121,8 @@ def split(
     ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write each row in two fp16 parts, and raise `risk` to the worst row's. parts.py explains that."""
-    rows, ks, values = _strip(x, count, depth, x_row, x_k, ROWS, DEPTH)
+    backwards = tl.num_programs(0) - 1 - tl.program_id(0)  # starts with what find_largest left in the cache
+    rows, ks, values = _strip(x, count, depth, x_row, x_k, backwards, ROWS, DEPTH)
     top = tl.load(largest + rows, rows < count, 0)
     # begin: split
     scale = (268 - tl.maximum(top >> 23, 14) << 23).to(tl.float32, bitcast=True)

@@ -12,6 +12,7 @@ THREADS = 512
 PADDING = 2 * THREADS  # a streaming block's round
 GRID_BYTES = 42 << 10
 MAX_ROUNDS = 16
+SHORT_ROUNDS, SHORT_UP_TO_CELLS = 4, 256
 MAX_EACH = 24  # particles in a resident thread's 128 registers
 MAX_RESIDENT_BLOCKS = 1022  # resident.cu counts them in ten bits
 GROUP, SPACING = 4, 32  # a sector of totals in every other cache line
@@ -37,9 +38,9 @@ def solve(cells: int, weight: str = "u64") -> Kernel:
 
 
 @cache
-def stream(cells: int, name: str) -> Kernel:
+def stream(cells: int, name: str, sticky: bool = False) -> Kernel:
     """`name` is push, deposit or push_and_deposit."""
-    prelude = defines(NAME=f"stream_{name}", PUSH="push" in name, DEPOSIT="deposit" in name)
+    prelude = defines(NAME=f"stream_{name}", PUSH="push" in name, DEPOSIT="deposit" in name, STICKY=sticky)
     return Kernel("plasma/stream.cu", f"stream_{name}", THREADS, _grid(cells) + prelude)
 
 
@@ -60,10 +61,14 @@ class Share(NamedTuple):
     each: int  # particles, or pairs of them, for each thread
 
 
-def streaming_share(particles: int, sms: int) -> Share:
-    """As much for each block as still fills the card, since each sets up a grid of its own."""
+def streaming_share(particles: int, sms: int, short: bool = False) -> Share:
+    """As much for each block as still fills the card, since each sets up a grid of its own.
+
+    On a long stream over a small grid, `short` blocks are faster: together they keep to a narrower
+    stretch of memory.
+    """
     rounds = -(-particles // PADDING)
-    each = min(MAX_ROUNDS, -(-rounds // (2 * sms)))
+    each = min(SHORT_ROUNDS if short else MAX_ROUNDS, -(-rounds // (2 * sms)))
     return Share(2 * -(-rounds // each), each)
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from slowcase_kernels.common.runtime import ROCM
+from slowcase_kernels.common.runtime import ROCM, STICKY_FROM, sticky_stretch
 from slowcase_kernels.plasma import kernels
 from slowcase_kernels.plasma.model import REPORT_EVERY, Array, Plasma
 
@@ -41,11 +41,15 @@ class OnGpu:
         return torch.zeros(2, self.plasma.cells + 1, dtype=dtype, device=self.device)
 
     def _stream(self, name: str, weights: torch.Tensor, backwards: bool = False) -> None:
-        blocks, rounds = kernels.streaming_share(self.plasma.particles, self.sms)
+        stretch, cells = sticky_stretch(self.device) or 0, self.plasma.cells
+        sticky = "push" in name and 0 < STICKY_FROM * stretch <= self.particles.nbytes
+        short = sticky and cells <= kernels.SHORT_UP_TO_CELLS
+        blocks, rounds = kernels.streaming_share(self.plasma.particles, self.sms, short)
+        release_from = blocks - sticky * stretch * blocks // self.particles.nbytes
         pointers = (tensor.data_ptr() for tensor in (self.particles, weights, self._field))
         pairs = self.particles.shape[2] // 2
-        arguments = struct.pack("4Q2d2I", *pointers, pairs, *self._kicks, rounds, backwards)
-        kernels.stream(self.plasma.cells, name).launch(self.device, blocks, arguments)
+        arguments = struct.pack("4Q2d3I4x", *pointers, pairs, *self._kicks, rounds, backwards, release_from)
+        kernels.stream(cells, name, sticky).launch(self.device, blocks, arguments)
 
     def _solve(self, weights: torch.Tensor) -> None:
         kernel = kernels.solve(self.plasma.cells, "float" if weights.is_floating_point() else "u64")

@@ -1,7 +1,19 @@
 // One pass over the particles in memory. Half of the blocks take ions, the others electrons.
 //   PUSH, DEPOSIT  what it does with each particle
+//   STICKY         turns on `load_sticky`, which only NVIDIA has
 
 #include "plasma/grid.cuh"
+
+#if STICKY
+#include "common/access.cuh"
+DEVICE double2 load_pair(const double2* address) {
+    const uint4 word = load_sticky(address);
+    return make_double2(__hiloint2double(word.y, word.x), __hiloint2double(word.w, word.z));
+}
+#else
+DEVICE double2 load_pair(const double2* address) { return *address; }
+DEVICE void release(const void* address) {}
+#endif
 
 struct Arguments {
     double2* particles;  // by species, position or velocity, and pair of particles
@@ -11,6 +23,7 @@ struct Arguments {
     double kicks[2];
     u32 rounds;     // pairs for each thread
     u32 backwards;  // every other pass starts with what the last one left in the cache
+    u32 release_from;  // the first block that releases its sticky lines
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) NAME(const Arguments args) {
@@ -25,11 +38,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) NAME(const Arguments args)
 #pragma unroll 1
     // begin: pass
     for (u32 round = left < args.rounds ? left : args.rounds; round > 0; round--, position += THREADS) {
-        double2 x = position[0];
+        double2 x = load_pair(position);
         if (PUSH) {
-            double2 v = position[args.pairs];
+            double2 v = load_pair(position + args.pairs);
             push(grid, x.x, v.x), push(grid, x.y, v.y);
             position[0] = x, position[args.pairs] = v;
+            if (blockIdx.x >= args.release_from) release(position), release(position + args.pairs);
         }
         if (DEPOSIT) deposit(grid, x.x), deposit(grid, x.y);
     }

@@ -102,6 +102,16 @@ def test_pinned_operands_are_staged(dtype, m, n, k):
         assert torch.equal(matmul(left, placement.pinned(right), out=out), want)
 
 
+@pytest.mark.parametrize("wide_from", [None, 0, 3000])
+def test_staged_blocks_keep_their_own_scales_and_fall_back_midway(wide_from):
+    a, b = normal(4100, 4000) * powers(15, 4100, 1), normal(4000, 3333) * powers(15, 1, 3333)
+    if wide_from is not None:
+        a[wide_from:] = normal(4100 - wide_from, 4000) * powers(15, 4100 - wide_from, 4000)
+    got = matmul(placement.pinned(a), placement.pinned(b)).cuda()
+    assert got.isfinite().all()
+    assert error(got, a, b) <= error(a @ b, a, b)
+
+
 def test_a_race_warns_of_operands_on_the_host():
     with pytest.warns(UserWarning, match="host memory"):
         result = sc.race({"neg": torch.neg}, lambda: placement.mapped(normal(64, 64)), budget=0.01)

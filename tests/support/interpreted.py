@@ -52,7 +52,10 @@ def test_the_sums_in_double_run_only_past_the_limit(risks, runs):
 
 def split(x):
     largest, row_risks, risk = (torch.zeros(size, dtype=torch.int32) for size in (len(x), len(x), ()))
-    high, low = parts.split(x, largest, row_risks, risk).view(len(x), -1, 2, 32).double().unbind(2)
+    operand = parts.Operand(x, largest, row_risks, risk)
+    for stop in (5, 5, len(x), 3):  # as staging does: a row that was split twice would count its risk twice
+        operand.split_up_to(stop)
+    high, low = operand.parts.view(len(x), -1, 2, 32).double().unbind(2)
     return (high + low).flatten(1) * 2.0 ** ((largest >> 23).clamp(14) - 141).double()[:, None], int(risk)
 
 

@@ -40,9 +40,10 @@ DEVICE u8* dynamic_shared() {
 }
 
 // One aligned word into shared memory, without waiting. Only `bytes` of it are read; the rest are zeros.
+// L2 fetches its whole line, for the neighbouring tile.
 DEVICE void copy_async(u8* shared, const u8* global, u32 bytes) {
     const u32 slot = __cvta_generic_to_shared(shared);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(slot), "l"(global), "r"(bytes) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(slot), "l"(global), "r"(bytes) : "memory");
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

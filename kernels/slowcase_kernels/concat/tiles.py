@@ -85,7 +85,7 @@ def plan(layout: Layout, unit: int) -> Launch | None:
     """For inputs that each have a pitch, and an aligned output. None if no tile fits in shared memory."""
     rows, row_bytes, sources, _ = layout
     word = max(unit, 4)
-    crowded = len(sources) >= CROWD and row_bytes < NARROW * len(sources)
+    crowded = len(sources) >= CROWD and row_bytes <= NARROW * len(sources)
     threads, largest_tile = CROWDED if crowded else ORDINARY
     tile_bytes = max(SMALLEST_TILE, min(largest_tile, rows * row_bytes // ENOUGH_BLOCKS))
     groups = _groups(layout, unit, tile_bytes)

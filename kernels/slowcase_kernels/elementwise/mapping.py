@@ -12,6 +12,7 @@ from slowcase_kernels.common.runtime import STICKY_FROM, Kernel, sticky_stretch
 
 WORD = 16  # bytes in the widest load
 LINE = 128
+HOPPER_SHARED = 228 << 10  # bytes on an SM
 
 
 class Element(NamedTuple):
@@ -28,6 +29,7 @@ class Shape(NamedTuple):
     threads: int = 256
     shared_bytes: int = 0  # never used by the kernel: reserving it limits the blocks on an SM
     sticky: bool = False  # whether long streams may ask L2 to evict their inputs last
+    sticky_blocks: int = 0  # the most on an SM when they do, or 0 for no limit
 
 
 class Split(NamedTuple):
@@ -46,6 +48,8 @@ def best_shape(out: Element, inputs: Sequence[Element]) -> Shape:
     """16-byte accesses on the widest type, and at least 16 bytes of loads in flight in each thread."""
     items = WORD // max(element.size for element in (out, *inputs))
     loaded = items * sum(element.size for element in inputs)
+    if loaded >= 2 * WORD:  # with that much in flight, a long stream is faster on a quarter fewer threads
+        return Shape(items, threads=512, sticky=True, sticky_blocks=3)
     return Shape(items, unroll=-(-WORD // loaded), sticky=True)
 
 
@@ -117,8 +121,10 @@ class Map:
                 "STICKY": sticky,
             }
             prelude = self.header + defines(**values)
+            limit = sticky and self.shape.sticky_blocks
+            shared_bytes = room_for(limit, HOPPER_SHARED) if limit else self.shape.shared_bytes
             self._kernels[aligned, ragged, sticky] = Kernel(
-                "elementwise/map.cu", self.name, self.shape.threads, prelude, self.shape.shared_bytes
+                "elementwise/map.cu", self.name, self.shape.threads, prelude, shared_bytes
             )
         return self._kernels[aligned, ragged, sticky]
 
@@ -126,7 +132,7 @@ class Map:
         self, device: int, count: int, out: int, pointers: Sequence[int], scalars: Sequence[float]
     ) -> None:
         """`pointers` are the inputs' addresses, then the uniforms'."""
-        items, unroll, steps, threads, _, may_stick = self.shape
+        items, unroll, steps, threads, _, may_stick, _ = self.shape
         head, packs, aligned = split(count, items, out, self.out.size, pointers, self._sizes)
         if head:
             out += head * self.out.size

@@ -80,7 +80,7 @@ def _compute(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) 
     if a.is_cpu and staging.suits(a, b) and is_ampere_or_newer(torch.cuda.current_device()):
         direct = out is not None and staging.can_copy(out)
         result = out if direct and out is not None else torch.empty(shape, dtype=a.dtype, pin_memory=True)
-        staging.multiply(a, b, result, products.multiply)
+        staging.multiply(a, b, result, products.in_blocks)
         return result if direct or out is None else out.copy_(result)
     return torch.mm(a, b, out=out)
 

@@ -31,34 +31,63 @@ def risk_limit(depth: int) -> int:
     return 3 * depth // 4
 
 
-def split(
-    x: torch.Tensor, largest: torch.Tensor, row_risks: torch.Tensor, risk: torch.Tensor
-) -> torch.Tensor:
-    """The parts of A, or of B's transpose. The other tensors start as zeros."""
-    from slowcase_kernels.gemm import triton_kernels
+def _take(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
+    """Slicing costs the host microseconds, for which the GPU waits."""
+    return tensor if rows.stop - rows.start == tensor.shape[0] else tensor[rows]
 
-    count, depth = x.shape
-    parts = x.new_empty((count, -(-depth // 32) * 64), dtype=torch.float16)
-    rows, strip = STRIPS[x.stride(1) == 1]
-    grid, source = (-(-count // rows) * -(-depth // strip),), (x, largest, count, depth, *x.stride())
-    with portable.on_device_of(x):
-        triton_kernels.find_largest[grid](*source, rows, strip)
-        triton_kernels.split[grid](*source, parts, parts.shape[1], row_risks, risk, rows, strip)
-    return parts
+
+class Operand:
+    """A, or the transpose of B, with room for its parts. The other tensors start as zeros."""
+
+    def __init__(
+        self, whole: torch.Tensor, largest: torch.Tensor, row_risks: torch.Tensor, risk: torch.Tensor
+    ) -> None:
+        self.whole, self.largest, self.row_risks, self.risk = whole, largest, row_risks, risk
+        self.parts = whole.new_empty((len(whole), -(-whole.shape[1] // 32) * 64), dtype=torch.float16)
+        self._done = 0
+
+    def split_up_to(self, stop: int) -> None:
+        from slowcase_kernels.gemm import triton_kernels
+
+        if stop <= self._done:
+            return
+        new, self._done = slice(self._done, stop), stop
+        x, largest, parts, risks = (
+            _take(tensor, new) for tensor in (self.whole, self.largest, self.parts, self.row_risks)
+        )
+        (count, depth), (rows, strip) = x.shape, STRIPS[x.stride(1) == 1]
+        grid = (-(-count // rows) * -(-depth // strip),)
+        source = (x, largest, count, depth, *x.stride())
+        with portable.on_device_of(x):
+            triton_kernels.find_largest[grid](*source, rows, strip)
+            triton_kernels.split[grid](*source, parts, parts.shape[1], risks, self.risk, rows, strip)
+
+
+class Product:
+    """Computes blocks of A B. Each row of A and column of B is split once, when a block first reaches it."""
+
+    def __init__(self, a: torch.Tensor, b: torch.Tensor, sms: int) -> None:
+        m, n = len(a), b.shape[1]
+        zeros = a.new_zeros(2 * (m + n) + 2, dtype=torch.int32).split([m, n, m, n, 2])
+        self._risks, self._sms = zeros[4], sms
+        self._left = Operand(a, zeros[0], zeros[2], self._risks[0])
+        self._right = Operand(b.T, zeros[1], zeros[3], self._risks[1])
+
+    def __call__(self, rows: slice, columns: slice, out: torch.Tensor) -> None:
+        left, right = self._left, self._right
+        left.split_up_to(rows.stop)
+        right.split_up_to(columns.stop)
+        (m, n), pitch, limit = out.shape, left.parts.shape[1], risk_limit(left.whole.shape[1])
+        operands = (hopper.Operand(Matrix(pitch, count, pitch), along_k=True) for count in (m, n))
+        pipeline = hopper.Pipeline((m, n, pitch), next(operands), next(operands), TILING, self._sms)
+        scales = (_take(left.largest, rows).data_ptr(), _take(right.largest, columns).data_ptr())
+        rest = struct.pack("6Qi12x", out.data_ptr(), *out.stride(), *scales, self._risks.data_ptr(), limit)
+        problem = pipeline.pack(_take(left.parts, rows).data_ptr(), _take(right.parts, columns).data_ptr())
+        kernel = hopper.kernel("single", TILING, torch.float16, (True, True), False)
+        kernel.launch(out.get_device(), pipeline.blocks, problem + rest)
+        a, b = _take(left.whole, rows), _take(right.whole, columns).T
+        portable.by_pointers(a, b, out, IN_DOUBLE, in_double=True, gate=(self._risks, limit))
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, sms: int) -> None:
-    (m, k), n = a.shape, b.shape[1]
-    largest, row_risks, risks = a.new_zeros(2 * (m + n) + 2, dtype=torch.int32).split([m + n, m + n, 2])
-    left = split(a, largest[:m], row_risks[:m], risks[0])
-    right = split(b.T, largest[m:], row_risks[m:], risks[1])
-    pitch = left.shape[1]
-    operands = (hopper.Operand(Matrix(pitch, count, pitch), along_k=True) for count in (m, n))
-    pipeline = hopper.Pipeline((m, n, pitch), next(operands), next(operands), TILING, sms)
-    pointers = (out.data_ptr(), *out.stride(), largest.data_ptr(), risks.data_ptr())
-    arguments = pipeline.pack(left.data_ptr(), right.data_ptr()) + struct.pack(
-        "5Qi20x", *pointers, risk_limit(k)
-    )
-    kernel = hopper.kernel("single", TILING, torch.float16, (True, True), False)
-    kernel.launch(out.get_device(), pipeline.blocks, arguments)
-    portable.by_pointers(a, b, out, IN_DOUBLE, in_double=True, gate=(risks, risk_limit(k)))
+    Product(a, b, sms)(slice(0, len(a)), slice(0, b.shape[1]), out)

@@ -21,6 +21,9 @@ def plain_remedy(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def staged_cublas(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    def in_blocks(left: torch.Tensor, right: torch.Tensor) -> staging.Block:
+        return lambda rows, columns, block: torch.mm(left[rows], right[:, columns], out=block)
+
     out = torch.empty(len(a), b.shape[1], pin_memory=True)
-    staging.multiply(a, b, out, lambda a, b, c: torch.mm(a, b, out=c))
+    staging.multiply(a, b, out, in_blocks)
     return out

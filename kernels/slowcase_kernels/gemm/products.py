@@ -4,7 +4,7 @@ from functools import cache, lru_cache
 
 import torch
 
-from slowcase_kernels.gemm import costs, parts, portable
+from slowcase_kernels.gemm import costs, parts, portable, staging
 from slowcase_kernels.gemm.hopper import Launch, Operand
 from slowcase_kernels.gemm.tensor_maps import as_rows
 
@@ -82,3 +82,10 @@ def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
         _half(a, b, out, out.get_device(), sms)
     else:
         portable.by_pointers(a, b, out, portable.tile_for(out))
+
+
+def in_blocks(a: torch.Tensor, b: torch.Tensor) -> staging.Block:
+    sms = _sms_for(a, b)
+    if sms and a.dtype is torch.float32 and parts.suits(len(a), b.shape[1], len(b)):
+        return parts.Product(a, b, sms)
+    return lambda rows, columns, out: multiply(a[rows], b[:, columns], out)

@@ -7,9 +7,9 @@ struct Arguments {
     Problem problem;
     float* out;
     u64 row_stride, column_stride;
-    const int* largest;  // the bits of the largest magnitude in each row of A, then in each column of B
-    const int* risks;    // A's and B's
-    int risk_limit;      // past which another kernel does the work
+    const int *in_row, *in_column;  // the bits of the largest magnitude in each of A's and of B's
+    const int* risks;               // A's and B's
+    int risk_limit;                 // past which another kernel does the work
 };
 
 // parts.py scaled by two to the power of minus this.
@@ -46,7 +46,7 @@ KERNEL matmul_single(const __grid_constant__ Arguments args) {
         // end: consume
         const Problem& problem = args.problem;
         each_place(work, consumer, [&](u32 i, u32 row, u32 column) {
-            const int of_row = args.largest[min(row, problem.m - 1)], of_column = args.largest[problem.m + min(column, problem.n - 1)];
+            const int of_row = args.in_row[min(row, problem.m - 1)], of_column = args.in_column[min(column, problem.n - 1)];
             total[i] = times_power_of_two(total[i], exponent(of_row) + exponent(of_column));
         });
         store_one_by_one(problem, work, consumer, args.out, args.row_stride, args.column_stride, [&](u32 i) { return total[i]; });

@@ -1,16 +1,17 @@
 """Multiply matrices in pinned host memory, overlapping the copies each way with the arithmetic."""
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise, zip_longest
+from itertools import zip_longest
 
 import torch
 
 from slowcase_kernels.common import compiler
 
-PANELS = 6  # more overlap better, but columns then cross the link in pieces too short to fill it
-LEAST_PANEL_BYTES = 20 << 20  # a smaller one crosses the link faster than the host can queue its work
+TAPER = 3  # a panel takes a third of what is left, so that little remains to do after the last
+LEAST_PANEL_BYTES = 8 << 20  # a smaller one crosses the link faster than the host can queue its work
+LEAST_ROWS, LEAST_COLUMNS = 256, 1024  # fewer columns cross the link in pieces too short to fill it
 INFER_DIRECTION = 4  # cudaMemcpyDefault
-Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
+Block = Callable[[slice, slice, torch.Tensor], object]  # writes those rows and columns of a product
 
 
 def can_copy(matrix: torch.Tensor) -> bool:
@@ -27,25 +28,29 @@ def suits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(needed < torch.cuda.get_device_properties().total_memory // 2)
 
 
-def _panels(count: int, depth_bytes: int) -> list[slice]:
-    panels = max(1, min(PANELS, count * depth_bytes // LEAST_PANEL_BYTES))
-    size = -(-count // (128 * panels)) * 128
-    return [slice(*ends) for ends in pairwise([*range(0, count, size), count])]
+def _panels(count: int, depth_bytes: int, least: int) -> Iterator[slice]:
+    least, start = max(least, LEAST_PANEL_BYTES // depth_bytes), 0
+    while left := count - start:
+        size = -(-max(least, left // TAPER) // LEAST_ROWS) * LEAST_ROWS
+        stop = count if left - size < least else start + size
+        yield slice(start, stop)
+        start = stop
 
 
 def schedule(m: int, n: int, depth_bytes: int) -> Iterator[tuple[str, slice, slice]]:
     """Which operand's panel comes next, and the block of the result that it completes.
 
-    Rows of A and columns of B take turns, so the finished corner of the result grows from the start.
+    Columns of B and rows of A take turns, so the finished corner of the result grows from the start.
     """
     rows_done = columns_done = 0
-    for rows, columns in zip_longest(_panels(m, depth_bytes), _panels(n, depth_bytes)):
-        if rows:
-            yield "A", rows, slice(0, columns_done)
-            rows_done = rows.stop
+    panels = _panels(n, depth_bytes, LEAST_COLUMNS), _panels(m, depth_bytes, LEAST_ROWS)
+    for columns, rows in zip_longest(*panels):
         if columns:
             yield "B", slice(0, rows_done), columns
             columns_done = columns.stop
+        if rows:
+            yield "A", rows, slice(0, columns_done)
+            rows_done = rows.stop
 
 
 def _copy(to: torch.Tensor, source: torch.Tensor, stream: torch.cuda.Stream) -> None:
@@ -62,11 +67,17 @@ def _on_gpu_like(matrix: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(matrix.shape, strides, dtype=matrix.dtype, device="cuda")
 
 
-def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, on_gpu: Multiply) -> None:
+def multiply(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor,
+    in_blocks: Callable[[torch.Tensor, torch.Tensor], Block],
+) -> None:
     """On the current device. It waits, since the host may read the result at once."""
     left, right, result = map(_on_gpu_like, (a, b, out))
     compute, upload, download = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()
     upload.wait_stream(compute)
+    block = in_blocks(left, right)
     steps, arrivals = list(schedule(len(a), b.shape[1], a.shape[1] * a.itemsize)), []
     try:
         # begin: stage
@@ -75,7 +86,7 @@ def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, on_gpu: Multip
             arrivals.append(upload.record_event())
         for (_, rows, columns), arrival in zip(steps[1:], arrivals[1:], strict=True):
             compute.wait_event(arrival)
-            on_gpu(left[rows], right[:, columns], result[rows, columns])
+            block(rows, columns, result[rows, columns])
             download.wait_stream(compute)
             _copy(out[rows, columns], result[rows, columns], download)
         # end: stage

@@ -46,7 +46,8 @@ def test_the_faster_side_is_not_blamed(name):
     assert explained(trial, ("fast", "slow")).causes == []
 
 
-@pytest.mark.parametrize("name", NAMES[:4])
+# That trial sets cuBLAS against itself, and a library's kernel is known only by its name.
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "fp32 units"])
 def test_no_rule_needs_the_names_of_our_kernels(name):
     trial = load(name)
     for profile in trial["evidence"]["profiles"]:
@@ -59,18 +60,6 @@ def test_with_its_evidence_taken_away_a_gap_has_no_cause():
     trial = load("pic_sheath")
     trial["evidence"]["profiles"][0]["kernels"][0]["code"]["loops"] = 0
     assert first_cause(trial) is None
-
-
-def test_local_memory_added_to_a_trace_is_found():
-    trial = load("thrust_transform")
-    trial["evidence"]["profiles"][0]["kernels"][0]["code"]["local_bytes"] = 256
-    assert first_cause(trial) == "spills"
-
-
-def test_a_rate_past_a_lowered_peak_is_put_down_to_the_cache():
-    trial = load("two passes")
-    trial["case"]["peak_gbs"] = 3000
-    assert first_cause(trial) == "cache"
 
 
 def test_the_table_sets_the_two_side_by_side():

@@ -13,6 +13,16 @@ from slowcase import catalog, cli, recording
 from slowcase.site import index
 
 CLAIMS = {"mi300x_gemm": 15, "pic_sheath": 9, "sgemm_placement": 12, "thrust_transform": 10, "torch_cat": 13}
+# Each claim that is false on a card, and words from the explanation that must follow it.
+FALSE_ON = {
+    "h200": {},
+    "h100": {
+        "No size is under 0.93 of cuBLAS.": "Size 2176 runs at 0.857x",
+        "The hint is not paid for by the kernels that follow.": "the sequence ends 0.4% behind",
+        "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": "it reaches 0.864",
+        "On the smaller ones it is within 0.5 µs or 3% of torch.": "further behind on 2 of 120",
+    },
+}
 
 
 def replay(name, out, *arguments):
@@ -65,11 +75,18 @@ def test_each_page_opens_offline_in_a_browser_and_links_to_the_others(site, widt
             assert {(site / f"{other}.html").as_uri() for other in CLAIMS} - {own} <= local <= files
 
 
+@pytest.mark.parametrize("label", FALSE_ON)
 @pytest.mark.parametrize("investigation", catalog.casebook(), ids=lambda found: found.name)
-def test_every_claim_holds_on_our_recording(investigation, site):
-    summary, page = written(investigation.name, site)
-    assert list(summary["claims"].values()) == [True] * CLAIMS[investigation.name]
-    assert summary["provenance"].startswith("Replayed from a recording made on NVIDIA H200")
+def test_each_claim_holds_on_our_recordings_or_is_explained(investigation, label, site):
+    summary, page = written(investigation.name + "--h100" * (label == "h100"), site)
+    assert len(summary["claims"]) == CLAIMS[investigation.name]
+    for claim, holds in summary["claims"].items():
+        if explanation := FALSE_ON[label].get(claim):
+            assert holds is False
+            assert explanation in page
+        else:
+            assert holds is (None if label == "h100" and claim.startswith("On the same card") else True)
+    assert summary["provenance"].startswith(f"Replayed from a recording made on NVIDIA {label.upper()}")
     assert "<img" in summary["answer"]
     assert not re.search(
         r"Warning: |\bnan\b(?!_)", re.sub(r'(?s)<details class="code">.*?</details>|"data:[^"]*"', "", page)
@@ -113,7 +130,9 @@ def test_plain_papermill_replays_a_subset_without_triton_cupy_or_a_compiler(tmp_
 
 
 @pytest.mark.parametrize(
-    "path", sorted(catalog.HOME.glob("data/runs/*/*.json")), ids=lambda path: path.parent.name
+    "path",
+    sorted(catalog.HOME.glob("data/runs/*/*.json")),
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
 )
 def test_recordings_open_whole_and_hold_no_path(path):
     assert recording.read(path).to_text() == path.read_text()

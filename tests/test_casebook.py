@@ -31,7 +31,8 @@ def replay(name, out, *arguments):
 
 
 def written(name, out):
-    return json.loads((out / f".summaries/{name}.json").read_text()), (out / f"{name}.html").read_text()
+    finished = json.loads((out / f".state/{name}/finished.json").read_text())
+    return finished["summary"], (out / f"{name}.html").read_text()
 
 
 @pytest.fixture(scope="module")

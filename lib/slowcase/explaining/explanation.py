@@ -98,7 +98,8 @@ def _facts(side: Side, gap: Gap, case: Case) -> dict[str, str]:
         facts[f"kernel {number}: time"] = f"{kernel['us']:,.1f} µs" + f" in {kernel['count']}" * (
             kernel["count"] > 1
         )
-        facts[f"kernel {number}: shape"] = f"{kernel['blocks']:,} blocks of {kernel['threads']}"
+        blocks = f"{kernel['blocks']:,} block{'s' * (kernel['blocks'] != 1)}"
+        facts[f"kernel {number}: shape"] = f"{blocks} of {kernel['threads']}"
         facts[f"kernel {number}: uses"] = (
             f"{kernel['registers']} registers, {kernel['shared_bytes']:,} B shared"
         )

@@ -185,11 +185,8 @@ def idle_sms(gap: Gap) -> Iterator[Cause]:
     )
     used = f"so it uses {fill:.0%} of the card, and {gap.fast.name} {their_fill:.0%}"
     if fill < 0.85 and waves == 1:
-        yield Cause(
-            "too few blocks",
-            f"{gap.slow.name} launches {slow['blocks']} blocks on {at_once} SMs, {used}.",
-            weight,
-        )
+        blocks = f"{slow['blocks']} block{'s' * (slow['blocks'] != 1)}"
+        yield Cause("too few blocks", f"{gap.slow.name} launches {blocks} on {at_once} SMs, {used}.", weight)
     elif fill < 0.85:
         last = f"{slow['blocks'] - (waves - 1) * at_once} of {at_once}"
         yield Cause(

@@ -47,13 +47,16 @@ def test_times_of_different_work_are_not_set_side_by_side(elsewhere, capsys):
     cell = """
 import torch, slowcase as sc
 assert type(shape) is tuple
-sc.Lab("mine", source).race("negate", {"neg": torch.neg}, lambda: torch.randn(shape), budget=0.01)
+lab = sc.Lab("mine", source)
+lab.race("negate", {"neg": torch.neg}, lambda: torch.randn(shape), budget=0.01)
+lab.race("same work", {"abs": torch.abs}, lambda: torch.randn(4), budget=0.01)
 """
     book = notebook("mine", cell, parameters="source = 'auto'\nshape = (2, 2)")
     assert main(["record", book, "--label", "wide", "-p", "shape", "2,900"]) == 0
     assert main(["record", book, "--label", "narrow"]) == 0
     assert not page("mine").select(".failure")
-    assert [row["contender"] for row in rows(page("mine").select("table")[-1])] == ["no work in common"]
+    tables = page("mine").select("table")[-2:]
+    assert [[row["contender"] for row in rows(table)] for table in tables] == [["abs"], ["no work in common"]]
     main(["compare", "data/runs/mine/narrow.json", "data/runs/mine/wide.json"])
     main(["list", "mine"])
     printed = capsys.readouterr().out

@@ -15,7 +15,9 @@ from slowcase.site import index
 CLAIMS = {"mi300x_gemm": 15, "pic_sheath": 9, "sgemm_placement": 12, "thrust_transform": 10, "torch_cat": 13}
 # Each claim that is false on a card, and words from the explanation that must follow it.
 FALSE_ON = {
-    "h200": {},
+    "h200": {
+        "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": "it reaches 0.851",
+    },
     "h100": {
         "No size is under 0.93 of cuBLAS.": "Size 2176 runs at 0.857x",
         "The hint is not paid for by the kernels that follow.": "the sequence ends 0.4% behind",

@@ -62,6 +62,17 @@ def test_with_its_evidence_taken_away_a_gap_has_no_cause():
     assert first_cause(trial) is None
 
 
+@pytest.mark.parametrize(
+    ("extra_host_us", "kinds"), [(60, ["last wave", "launch-bound"]), (2000, ["launch-bound", "last wave"])]
+)
+def test_a_slow_host_comes_first_only_where_it_outweighs_the_kernels(extra_host_us, kinds):
+    trial = load("mi300x_gemm")
+    slow = trial["case"]["entries"]["slow"]
+    for times in ("host_ns", "end_to_end_ns"):
+        slow[times] = [ns + 1000 * extra_host_us for ns in slow[times]]
+    assert [cause.kind for cause in explained(trial).causes] == kinds
+
+
 def test_the_table_sets_the_two_side_by_side():
     table = explained(load("mi300x_gemm")).table
     assert table["slow"]["kernel 1: shape"] == "144 blocks of 256"

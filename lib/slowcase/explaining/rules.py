@@ -73,6 +73,12 @@ class Gap:
         longer = self.slow.main["us"] - (self.fast.main["us"] if self.fast.main else 0)
         return max(0.0, min(1.0, longer / (self.slow.us - self.fast.us)))
 
+    @property
+    def mostly_in_kernels(self) -> bool:
+        """Whether the ratio of kernel times is over half of the end-to-end ratio, on a log scale."""
+        whole = self.slow.end_to_end_us / self.fast.end_to_end_us
+        return self.on_gpu and self.slow.us > math.sqrt(whole) * self.fast.us
+
     def of_peak(self, side: Side) -> float:
         return self.bytes / side.us / 1e3 / (self.peak_gbs or math.nan)
 
@@ -143,10 +149,14 @@ def launch_bound(gap: Gap) -> Iterator[Cause]:
     if slow.launches and slow.host_us > max(slow.kernel_us, 1.5 * fast.host_us) and not slow.profile["waits"]:
         text = (
             f"{slow.name} is bound by its launches: the host takes {slow.host_us:,.0f} µs to queue "
-            f"{slow.launches} that run for {slow.kernel_us:,.1f} µs, "
-            f"against {fast.host_us:,.0f} µs for {fast.launches}."
+            f"{slow.launches}, with {slow.kernel_us:,.1f} µs of work, "
+            f"against {fast.host_us:,.0f} µs for {fast.name}'s {fast.launches}."
         )
-        yield Cause("launch-bound", text, gap.share(slow.host_us - max(fast.host_us, slow.kernel_us)))
+        weight = gap.share(slow.host_us - max(fast.host_us, slow.kernel_us))
+        # A slow host lengthens no kernel. Where the kernels hold most of the ratio, their cause comes first.
+        if slow.launches <= fast.launches and gap.mostly_in_kernels:
+            weight = min(weight, LEAST_WEIGHT)
+        yield Cause("launch-bound", text, weight)
 
 
 def more_passes(gap: Gap) -> Iterator[Cause]:

@@ -43,7 +43,9 @@ def section(runs: Sequence[Summary]) -> Markup:
         [text, *(markup.VERDICTS[run.claims[text]] if text in run.claims else "Not reached" for run in runs)]
         for text in dict.fromkeys(text for run in runs for text in run.claims)
     ]
-    first, *rest = [_times(race, runs) for race in runs[0].races] or [[]]
+    tables = [_times(race, runs) for race in runs[0].races]
+    # The one that is shown unfolded is the first that has cases in common.
+    first, *rest = sorted(tables, key=lambda rows: not any(cases for _, _, cases, *_ in rows)) or [[]]
     html = pages.render(
         "across.html",
         names=names,

@@ -28,7 +28,7 @@ FALSE_ON = {
 
 
 def replay(name, out, *arguments):
-    assert cli.main(["run", name, "--source", "h200", "--out", str(out), *arguments]) == 0
+    assert cli.main(["run", name, "--out", str(out), *arguments]) == 0
     return written(name, out)
 
 
@@ -100,17 +100,18 @@ def test_each_claim_holds_on_our_recordings_or_is_explained(investigation, label
 @pytest.mark.parametrize(
     ("name", "arguments", "shown"),
     [
-        ("torch_cat", "-p thorough true", '(1024, 1024, 512)</td>\n<td class="text">int64'),
-        ("torch_cat", "-p types int8", "xyz"),
-        ("mi300x_gemm", "-p largest 2048 -p compute_units 228", "on 228 units"),
-        ("pic_sheath", "-p ion_mass 1 -p small_particles 1e3", "Of 1,000 of each"),
+        ("torch_cat", "--source h100 -p thorough true", '(1024, 1024, 512)</td>\n<td class="text">int64'),
+        ("torch_cat", "--source h200 -p types int8", "xyz"),
+        ("mi300x_gemm", "--source h200 -p largest 2048 -p compute_units 228", "on 228 units"),
+        ("pic_sheath", "--source h200 -p ion_mass 1 -p small_particles 1e3", "Of 1,000 of each"),
     ],
     ids=["thorough", "subset", "model", "physics"],
 )
 def test_parameters_that_need_no_gpu(name, arguments, shown, tmp_path):
     summary, page = replay(name, tmp_path, *arguments.split())
     assert shown in page
-    assert False not in summary["claims"].values()
+    label = arguments.split()[1]
+    assert {claim for claim, holds in summary["claims"].items() if holds is False} <= set(FALSE_ON[label])
 
 
 def test_a_parameter_that_was_not_recorded_is_refused(tmp_path, capsys):

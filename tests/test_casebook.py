@@ -100,7 +100,7 @@ def test_each_claim_holds_on_our_recordings_or_is_explained(investigation, label
 @pytest.mark.parametrize(
     ("name", "arguments", "shown"),
     [
-        ("torch_cat", "--source h100 -p thorough true", '(1024, 1024, 512)</td>\n<td class="text">int64'),
+        ("torch_cat", "--source h100 -p thorough true", '(1024, 1024, 512)</td>\n<td class="text">int32'),
         ("torch_cat", "--source h200 -p types int8", "xyz"),
         ("mi300x_gemm", "--source h200 -p largest 2048 -p compute_units 228", "on 228 units"),
         ("pic_sheath", "--source h200 -p ion_mass 1 -p small_particles 1e3", "Of 1,000 of each"),

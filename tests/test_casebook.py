@@ -110,8 +110,8 @@ def test_each_claim_holds_on_our_recordings_or_is_explained(investigation, label
 def test_parameters_that_need_no_gpu(name, arguments, shown, tmp_path):
     summary, page = replay(name, tmp_path, *arguments.split())
     assert shown in page
-    label = arguments.split()[1]
-    assert {claim for claim, holds in summary["claims"].items() if holds is False} <= set(FALSE_ON[label])
+    false = {claim for claim, holds in summary["claims"].items() if holds is False}
+    assert false == (FALSE_ON["h100"].keys() & summary["claims"] if "h100" in arguments else set())
 
 
 def test_a_parameter_that_was_not_recorded_is_refused(tmp_path, capsys):

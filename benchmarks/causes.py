@@ -1,7 +1,7 @@
-"""Test explain() on a GPU, and keep its evidence: `python benchmarks/causes.py tests/data/causes.json`.
+"""Test explain() on a GPU, and keep its evidence: `python benchmarks/causes.py FOLDER [SET...] [TRIAL...]`.
 
-Each trial races a slow contender against a fast one, and names the cause that must come first.
-Exits with 1 if one does not. tests/test_explain.py checks the reasoning again from the kept evidence.
+Each trial races a slow contender against a fast one, and names the cause that must come first. Exits with 1
+if one does not. tests/test_explain.py checks the reasoning again from the evidence in tests/data/causes.
 """
 
 import json
@@ -14,200 +14,62 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cupy
-import numpy as np
-import torch
+from cause_trials import Trial, known, planted, public_kernels, public_libraries
 
 import slowcase as sc
 from slowcase.explaining.explanation import explain
-from slowcase_kernels import matmul
-from slowcase_kernels.concat.case import ladder as joins
-from slowcase_kernels.concat.function import cat
-from slowcase_kernels.elementwise.case import ladder as maps
-from slowcase_kernels.elementwise.case import streams
-from slowcase_kernels.gemm import portable
-from slowcase_kernels.gemm.case import ladder as products
-from slowcase_kernels.gemm.case import peers, placement
-from slowcase_kernels.plasma.case import ladder as plasma
+from slowcase.files import read_json
 
-Tensor = torch.Tensor
-Trial = tuple[str | None, Callable[..., Any], Callable[..., Any], Callable[..., Any], dict[str, Any]]
-N = 1 << 25
-EACH = "for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)"
+Makers = dict[str, Callable[[], Trial]]
 
 
-def raw(body: str, element: str = "float", blocks: int = 0, results: int = 0) -> Callable[[Tensor], Tensor]:
-    """A CuPy contender. They all share one kernel name, as a user's variants often do."""
-    signature = f'extern "C" __global__ void kernel({element}* y, const {element}* x, int n)'
-    kernel = cupy.RawKernel(f"{signature} {{ {EACH} {{ {body} }} }}", "kernel")
-
-    def run(x: Tensor) -> Tensor:
-        y, count = (
-            x.new_zeros(results) if results else torch.empty_like(x),
-            len(x) // (4 if "4" in element else 1),
-        )
-        kernel(
-            (blocks or count // 256,), (256,), (np.intp(y.data_ptr()), np.intp(x.data_ptr()), np.int32(count))
-        )
-        return y
-
-    return run
+def by_name(*makers: Callable[[], Trial]) -> Makers:
+    return {make.__name__.replace("_", " "): make for make in makers}
 
 
-def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.randn(shape, dtype=dtype, device="cuda")
+SETS: dict[str, Callable[[], Makers]] = {
+    "planted": lambda: {name: partial(Trial, *fields) for name, fields in planted.trials().items()},
+    "known": lambda: by_name(*known.REPORTS, *known.PLANTED),
+    "public": lambda: by_name(*public_kernels.TRIALS, *public_libraries.TRIALS),
+}
 
 
-def pair(n: int, dtype: torch.dtype = torch.float32) -> Callable[[], tuple[Tensor, Tensor]]:
-    return lambda: (normal(n, n, dtype=dtype), normal(n, n, dtype=dtype))
-
-
-def tiled(tile: portable.Tile, a: Tensor, b: Tensor) -> Tensor:
-    portable.by_pointers(a, b, out := torch.empty_like(a), tile)
-    return out
-
-
-def polynomial(index: str) -> Callable[[Tensor], Tensor]:
-    fill = 'float t[64]; _Pragma("unroll") for (int j = 0; j < 64; j++) t[j] = x[i] + j; float s = 0;'
-    return raw(f'{fill} _Pragma("unroll") for (int j = 0; j < 64; j++) s += t[{index}]; y[i] = s;')
-
-
-def trials() -> dict[str, Trial]:
-    vector, half = partial(normal, N), torch.float16
-    negate = "float4 v = x[i]; y[i] = make_float4(-v.x, -v.y, -v.z, -v.w);"
-    swap = "int *p = (int*)y + i % 64, a, b = *p;"
-    swap += "do a = b, b = atomicCAS(p, a, __float_as_int(__int_as_float(a) + x[i])); while (a != b);"
-    weights = normal(1024, 1024)
-    on_host = placement.mapped(weights)
-
-    def particles() -> Tensor:
-        x = 100 * torch.rand(1 << 15, dtype=torch.float64, device="cuda")
-        return plasma.as_records(x, x)
-
-    deposits = [partial(plasma.deposit, cells=100, loop=loop) for loop in (True, False)]
-    exact = {"reference": lambda a, b: a.double() @ b.double()}
-    loose = {"tolerance": 1e-2}
-    return {
-        "thrust_transform": (
-            "narrow loads",
-            maps.RUNGS["two items"],
-            maps.fixed,
-            partial(streams.arguments, "mul", "int8", 1 << 28),
-            {},
-        ),
-        "torch_cat": (
-            "narrow loads",
-            joins.RUNGS["one element"],
-            cat,
-            lambda: ([normal(8192, 4096, dtype=half) for _ in "ab"], 1),
-            {},
-        ),
-        "pic_sheath": ("compare-and-swap", deposits[0], deposits[1], particles, loose),
-        "mi300x_gemm": ("last wave", products.plain, matmul, pair(1536, half), {"flops": 2 * 1536**3}),
-        "sgemm_placement": (
-            "operands on the host",
-            torch.mm,
-            lambda a, b: a.clone() @ b.clone(),
-            lambda: tuple(map(placement.mapped, pair(2048)())),
-            {},
-        ),
-        "many launches": (
-            "launch-bound",
-            lambda x: torch.stack([-row for row in x]),
-            torch.neg,
-            partial(normal, 50, 256),
-            {},
-        ),
-        "an item": (
-            "synchronization",
-            lambda x: x / x.max().item(),
-            lambda x: x / x.max(),
-            partial(normal, 1 << 20),
-            {},
-        ),
-        "a round trip": ("copy", lambda x: -x.cpu().cuda(), torch.neg, partial(normal, 1 << 22), {}),
-        "a clone": ("copy", lambda x: -x.clone(), torch.neg, vector, {}),
-        "two passes": ("more passes", lambda x: x * x + x, lambda x: torch.addcmul(x, x, x), vector, {}),
-        "eight blocks": ("too few blocks", raw(negate, "float4", 8), raw(negate, "float4"), vector, {}),
-        "one tile too many": (
-            "last wave",
-            partial(tiled, portable.Tile(128, 256, warps=8)),
-            partial(tiled, portable.Tile(128, 128)),
-            pair(2176, half),
-            {},
-        ),
-        "single floats": ("narrow loads", raw("y[i] = -x[i];"), raw(negate, "float4"), vector, {}),
-        "an indexed array": (
-            "spills",
-            polynomial("(j + i) % 64"),
-            polynomial("j"),
-            partial(normal, 1 << 22),
-            loose,
-        ),
-        "a swap loop": (
-            "compare-and-swap",
-            raw(swap, results=64),
-            raw("atomicAdd(y + i % 64, x[i]);", results=64),
-            partial(normal, 1 << 14),
-            loose,
-        ),
-        "fp32 units": (
-            "tensor cores unused",
-            lambda a, b: (a.float() @ b.float()).half(),
-            torch.mm,
-            pair(2048, half),
-            exact,
-        ),
-        "TF32": ("unequal precision", torch.mm, peers.tf32, pair(2048), exact | loose),
-        "weights on the host": (
-            "operands on the host",
-            lambda x: x @ on_host,
-            lambda x: x @ weights,
-            partial(normal, 1024, 1024),
-            {},
-        ),
-        "one tensor read twice": (
-            "cache",
-            torch.add,
-            lambda a, b: a + a,
-            lambda: (x := vector(), x.clone()),
-            {},
-        ),
-        "equal maps": (None, torch.neg, torch.neg, vector, {}),
-        "equal narrow maps": (None, raw("y[i] = -x[i];"), raw("y[i] = -x[i];"), vector, {}),
-        "equal products": (None, products.plain, products.plain, pair(1536, half), {}),
-        "equal small calls": (None, torch.neg, torch.neg, partial(normal, 256), {}),
-    }
-
-
-def attempt(name: str, trial: Trial) -> tuple[str, bool]:
-    """The evidence as JSON, and whether the right cause came first."""
-    cause, slow, fast, inputs, options = trial
-    result = sc.race({"slow": slow, "fast": fast}, inputs, budget=0.1, **options)
+def attempt(trial: Trial) -> dict[str, Any]:
+    result = sc.race({"slow": trial.slow, "fast": trial.fast}, trial.inputs, budget=0.1, **trial.options)
     result.speedup("fast", over="slow")  # raises if either was wrong
     (case,) = result.cases
     assert result._investigate
     evidence = result._investigate({}, ("slow", "fast"), False)
     found = [cause.kind for cause in explain(case, ("slow", "fast"), evidence).causes]
-    print(f"{name}: expected {cause}, found {found}")
-    kept = {"name": name, "cause": cause, "case": asdict(case), "evidence": evidence}
-    return json.dumps(kept), next(iter(found), None) == cause
+    return {
+        "cause": trial.cause,
+        "found": found,
+        "source": trial.source,
+        "case": asdict(case),
+        "evidence": evidence,
+    }
 
 
-def main(path: Path) -> int:
+def main(folder: Path, *words: str) -> int:
     warnings.filterwarnings("ignore", "In this race")
-    kept, hits, every = [], 0, trials()
-    for name, trial in every.items():
-        try:
-            evidence, hit = attempt(name, trial)
-        except Exception:
-            traceback.print_exc(-4)
-            continue
-        kept.append(evidence)
-        hits += hit
-        path.write_text("[\n" + ",\n".join(kept) + "\n]\n")
-    return int(hits < len(every))
+    misses, names = 0, [word for word in words if word not in SETS]
+    for chosen in [word for word in words if word in SETS] or SETS:
+        path = folder / f"{chosen}.json"
+        kept = {trial["name"]: trial for trial in read_json(path) or ()}
+        for name, make in SETS[chosen]().items():
+            if names and name not in names:
+                continue
+            try:
+                kept[name] = trial = {"name": name} | attempt(make())
+            except Exception:
+                traceback.print_exc(-4)
+                misses += 1
+                continue
+            print(f"{name}: expected {trial['cause']}, found {trial['found']}", flush=True)
+            misses += next(iter(trial["found"]), None) != trial["cause"]
+            path.write_text("[\n" + ",\n".join(map(json.dumps, kept.values())) + "\n]\n")
+    return int(misses > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])) if len(sys.argv) == 2 else __doc__)
+    sys.exit(main(Path(sys.argv[1]), *sys.argv[2:]) if len(sys.argv) > 1 else __doc__)

@@ -92,7 +92,7 @@ def model(name: str) -> Row:
 
 
 def verified(name: str) -> Row:
-    table = sc.profile(PROGRAMS[name]()).verify().table.drop(columns="lines")
+    table = sc.profile(PROGRAMS[name]()).verify().table.drop(columns=["lines", "once_s"])
     exact = table[~table.lowers_precision].set_index("remedy").measured.dropna()
     compiled, best = exact.get("torch.compile", math.nan), max([1.0, *exact])
     return {

@@ -115,14 +115,18 @@ def cubin(source: str, file: str, arch: str) -> bytes:
 
 
 def shared_library(command: Sequence[str], source: str, suffix: str, version: str = "") -> Path:
+    return built([*command, "-shared"], source, suffix, version, ".so")
+
+
+def built(command: Sequence[str], source: str, suffix: str, version: str, ending: str) -> Path:
     """`source`, built by `command` from a file with this suffix. If that fails, a race skips the caller."""
 
     def build(path: Path) -> None:
         (file := path.with_suffix(suffix)).write_text(source)
-        done = subprocess.run([*command, "-shared", file, "-o", path], capture_output=True, text=True)
+        done = subprocess.run([*command, file, "-o", path], capture_output=True, text=True)
         if done.returncode:
             lines = done.stderr.replace(str(file), f"source{suffix}").splitlines() or ["it says nothing"]
             cause = next((line for line in lines if re.search("error|fatal", line)), lines[0])
             raise NotImplementedError(f"{Path(command[0]).name} failed: {cause[:300]}")
 
-    return _cached_file(f"{version}{command}{source}", ".so", build)
+    return _cached_file(f"{version}{command}{source}", ending, build)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -11,25 +10,22 @@ from pathlib import Path
 from slowcase.assembly import amd, nvidia
 from slowcase.assembly.summary import Disassembly
 from slowcase.errors import UsageError
+from slowcase.model.trace import demangled
 
 SOURCES = (".cu", ".cuh", ".hip")
 # Their licence forbids it. The second pattern finds their kernels where a program has linked them in.
 CLOSED_FILES = r"lib(cublas|cudnn|cufft|cusparse|cusolver|curand|cutensor|cudss|npp|nvjpeg|nvinfer)"
-CLOSED_KERNELS = r"nvjet_|_xmma_|^(maxwell|volta|turing|ampere)_\w*(gemm|cudnn)|^_ZN\d+(cudnn|cublasLt)"
+CLOSED_KERNELS = (
+    r"nvjet_|_xmma_|^(maxwell|volta|turing|ampere)_\w*(gemm|cudnn)|^_ZN\d+(cudnn|cublasLt|cusparse)"
+)
+CLOSED_KERNELS += r"|cublasGemv|cublasDot|cublasSplitK|\d(regular|vector)_fft|\dgen_sequenced|\dcutlass_\d+_"
 CLOSED = "is NVIDIA's closed code, which slowcase does not disassemble"
 MOST_LISTED = 10
 
 
-def _demangled(symbols: Sequence[str]) -> list[str]:
-    if not (tool := shutil.which("c++filt")):
-        return list(symbols)
-    done = subprocess.run([tool], input="\n".join(symbols), capture_output=True, text=True, check=True)
-    return done.stdout.splitlines()
-
-
 def _choose(symbols: Sequence[str], wanted: str | None, path: Path) -> str:
     """By its symbol, its whole name, or else any part of that."""
-    names = dict(zip(symbols, _demangled(symbols), strict=True))
+    names = {symbol: demangled(symbol) for symbol in symbols}
     if wanted in names:
         return wanted
     compact = {symbol: name.replace(" ", "") for symbol, name in names.items()}

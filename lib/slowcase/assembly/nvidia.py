@@ -12,6 +12,7 @@ from pathlib import Path
 from slowcase.assembly.summary import Dialect, Disassembly, summarize
 from slowcase.errors import MissingTool, UsageError
 
+INSTRUCTION_BYTES = 16
 WIDTHS = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
 
 
@@ -33,13 +34,13 @@ SASS = Dialect(
 )
 
 
-def _cuobjdumps() -> list[Path]:
+def _copies_of(name: str) -> list[Path]:
     """The toolkit's, and the copy that Triton ships. Either may be too old for a card."""
     triton = find_spec("triton")
     bundled = Path(triton.origin).parent / "backends/nvidia/bin" if triton and triton.origin else ""
-    if found := list(filter(None, [shutil.which("cuobjdump"), shutil.which("cuobjdump", path=bundled)])):
+    if found := list(filter(None, [shutil.which(name), shutil.which(name, path=bundled)])):
         return list(map(Path, found))
-    raise MissingTool("Disassembly needs cuobjdump: install Triton or the CUDA toolkit.")
+    raise MissingTool(f"Disassembly needs {name}: install Triton or the CUDA toolkit.")
 
 
 def _header_folders() -> list[str]:
@@ -72,17 +73,25 @@ def find_nvcc() -> str | None:
 
 
 def cuobjdump(file: Path, *flags: str) -> str:
-    for tool in _cuobjdumps():
-        # It runs nvdisasm, which lies beside it.
+    return run_tool("cuobjdump", file, *flags)
+
+
+def run_tool(name: str, file: Path, *flags: str) -> str:
+    for tool in _copies_of(name):
+        # cuobjdump runs nvdisasm, which lies beside it.
         done = subprocess.run(
-            [tool, *flags, file], capture_output=True, text=True, env={"PATH": str(tool.parent)}
+            [tool, *flags, file],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env={"PATH": str(tool.parent)},
         )
         if not done.returncode:
             return done.stdout
         if "does not contain device code" in done.stderr:
             raise UsageError(f"{file.name} holds no code for a GPU.")
     complaint = " ".join(done.stderr.replace(f"{file.parent}/", "").split())[-200:]
-    raise MissingTool(f"cuobjdump cannot read this code, and may be too old for it: {complaint}")
+    raise MissingTool(f"{name} cannot read this code, and may be too old for it: {complaint}")
 
 
 def read(binary: bytes, name: str) -> Disassembly:

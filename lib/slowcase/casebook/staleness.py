@@ -22,7 +22,7 @@ STOPWATCH = (
     "racing/sampling.py",
     "racing/sustained.py",
 )
-PROTOCOL, STOPWATCH_FINGERPRINT = "2", "4a48443d5f882d425943f01a"
+PROTOCOL, STOPWATCH_FINGERPRINT = "2", "09fe7534f00fa5188520ad32"
 
 
 @cache

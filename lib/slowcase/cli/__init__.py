@@ -45,6 +45,10 @@ def _dispatch(args: argparse.Namespace, rest: list[str]) -> int:
         from slowcase.cli import profiling
 
         return profiling.profile(args.target, rest, args.out, args.csv)
+    if args.command == "versus":
+        from slowcase.cli import versus
+
+        return versus.versus(args)
     if args.command in ("read", "compare"):
         from slowcase.cli import file_commands, profiling
         from slowcase.reading.traces import is_trace

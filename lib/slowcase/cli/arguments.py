@@ -22,6 +22,19 @@ def percentage(text: str) -> float:
     return value / 100
 
 
+def runs(text: str) -> int:
+    if not 6 <= (count := int(text)) <= 10_000:
+        raise argparse.ArgumentTypeError(f"{text} is not from 6, which an interval needs, to 10,000")
+    return count
+
+
+def pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
+
+
 def gpus(text: str) -> str:
     if not re.fullmatch(r"([\w.-]+:)?[0-9]{1,3}", text):
         raise argparse.ArgumentTypeError(
@@ -62,13 +75,34 @@ def _parser() -> argparse.ArgumentParser:
     new.add_argument("name", metavar="NAME")
     profile = commands.add_parser(
         "profile",
-        help="find why a script, or the program in a trace, is slow",
-        usage="slowcase profile SCRIPT.py|TRACE [--out DIR] [--csv] [--] [the script's arguments]",
+        help="find why a script, a command, or the program in a trace is slow",
+        usage="slowcase profile SCRIPT.py|TRACE [--out DIR] [--csv] [--] [the script's arguments]\n"
+        "       slowcase profile [--out DIR] [--csv] -- COMMAND...",
         allow_abbrev=False,
     )
-    profile.add_argument("target", metavar="SCRIPT.py|TRACE", help="a trace is from torch's profiler")
-    profile.add_argument("--out", type=Path, default=Path("reports"), metavar="DIR", help="default: reports")
+    profile.add_argument(
+        "target", nargs="?", metavar="SCRIPT.py|TRACE", help="a trace is from torch's profiler"
+    )
     profile.add_argument("--csv", action="store_true", help="print the kernels' times, and write no page")
+    versus = commands.add_parser(
+        "versus", help="race two shell commands; exits with 1 if B is slower or fails"
+    )
+    versus.add_argument("a", metavar='"COMMAND A"', help="the old one")
+    versus.add_argument("b", metavar='"COMMAND B"', help="the new one")
+    versus.add_argument("--runs", type=runs, default=6, help="timed, and as many traced, of each; default: 6")
+    versus.add_argument("--timeout", type=seconds, default=600, help="seconds for each run; default: 600")
+    versus.add_argument(
+        "--same-output",
+        type=pattern,
+        nargs="?",
+        const="",
+        metavar="PATTERN",
+        help="require the same standard output, or the same lines that match",
+    )
+    for command in (profile, versus):
+        command.add_argument(
+            "--out", type=Path, default=Path("reports"), metavar="DIR", help="default: reports"
+        )
     read = commands.add_parser("read", help="show another tool's results as a table of times")
     read.add_argument("file", metavar="FILE", help="- is standard input")
     read.add_argument("--csv", action="store_true", help="write CSV")
@@ -78,9 +112,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("old", metavar="OLD")
     compare.add_argument("new", metavar="NEW")
-    compare.add_argument(
-        "--threshold", type=percentage, default=0.05, help="the slowdown allowed; default: 5%%"
-    )
+    for command in (compare, versus):
+        command.add_argument(
+            "--threshold", type=percentage, default=0.05, help="the slowdown allowed; default: 5%%"
+        )
     for command in (read, compare):
         command.add_argument("--unit", help="of a table that gives none, such as TFLOPS, GB/s or ms")
         for work in ("flops", "bytes"):
@@ -153,6 +188,8 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     if list(words[:1]) == ["profile"]:
         end = words.index("--") if "--" in words else len(words)
         args, rest = parser.parse_known_args(words[:end])
+        if not args.target and (rest or not words[end + 1 :]):
+            parser.error("profile needs a script, a trace, or -- and a command")
         return args, [*rest, *words[end + 1 :]]
     args, rest = parser.parse_known_args(_with_values_shielded(words))
     strays = [word for word in rest if word.startswith("-") or "names" not in args]

@@ -1,24 +1,17 @@
 """What one call of a contender does, as plain data: the evidence that the rules read."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, NotRequired, TypedDict
 
+from slowcase.explaining.steps.host import ALLOCATES
 from slowcase.explaining.steps.places import Places
 from slowcase.explaining.steps.summary import summarize
-from slowcase.model.trace import Trace, short_name
+from slowcase.model import launches
+from slowcase.model.launches import Launches
+from slowcase.model.trace import Activity, Trace
 
-
-class Launches(TypedDict):
-    """All of a call's launches of one kernel in one shape."""
-
-    name: str
-    count: int
-    us: float
-    blocks: int
-    threads: int
-    registers: int
-    shared_bytes: int
-    code: dict[str, Any] | None
+Inspect = Callable[[Sequence[tuple[Activity, Launches]]], None]  # fills in what it can of the kernels
 
 
 class Facts(TypedDict):
@@ -30,7 +23,11 @@ class Facts(TypedDict):
     error: float | None  # the root mean square of its difference from the reference, relative
     epsilon: float | None  # of its coarsest output
     rounding: float | None  # what rounding allows, where there is no reference and `error` is from a rival
-    operations: NotRequired[list[dict[str, Any]]]  # torch's operators, as in a Step
+    operations: NotRequired[list[dict[str, Any]]]  # torch's operators and the transfers, as in a Step
+    allocations: NotRequired[list[tuple[str, float]]]  # the calls for memory, with their microseconds
+    compiler: NotRequired[str]  # that runs in each call
+    duplicates: NotRequired[dict[str, Any] | None]  # the operator with the most alike among its indices
+    has_fp64_inputs: NotRequired[bool]
 
 
 NOTHING = Facts(
@@ -38,25 +35,23 @@ NOTHING = Facts(
 )
 
 
-def from_trace(trace: Trace) -> Facts:
-    """With only the kernels, copies, waits and operations filled in."""
-    kernels: dict[tuple[Any, ...], Launches] = {}
+def from_trace(trace: Trace, inspect: Inspect = lambda kernels: None) -> Facts:
+    """With only what a trace holds filled in."""
+    inspect(kernels := launches.of_trace(trace))
     copies: dict[str, dict[str, float]] = {}
-    for work in trace.activities:
-        us = (work.end - work.start) / 1e3
-        if work.kind == "kernel":
-            shape = {key: getattr(work, key) for key in ("blocks", "threads", "registers", "shared_bytes")}
-            new = Launches(name=short_name(work.name), count=0, us=0.0, code=None, **shape)  # type: ignore[typeddict-item]
-            launches = kernels.setdefault((work.name, *shape.values()), new)
-            launches["count"] += 1
-            launches["us"] += us
-        elif work.kind == "copy":
-            direction = work.name.removeprefix("Memcpy ").split()[0]
-            totals = copies.setdefault(direction, {"count": 0, "bytes": 0, "us": 0})
-            for key, amount in (("count", 1), ("bytes", work.bytes), ("us", us)):
-                totals[key] += amount
-    longest_first = sorted(kernels.values(), key=lambda kernel: -kernel["us"])
-    waits = [call.name for call in trace.calls if call.waits]
-    operations = summarize(trace, Places()).operations if trace.activities and trace.operators else []
-    found = [asdict(operation) for operation in operations if operation.arguments]
-    return NOTHING | {"kernels": longest_first, "copies": copies, "waits": waits, "operations": found}
+    for work in (activity for activity in trace.activities if activity.kind == "copy"):
+        direction = work.name.removeprefix("Memcpy ").split()[0]
+        totals = copies.setdefault(direction, {"count": 0, "bytes": 0, "us": 0})
+        for key, amount in (("count", 1), ("bytes", work.bytes), ("us", (work.end - work.start) / 1e3)):
+            totals[key] += amount
+    allocations = [call for call in trace.calls if ALLOCATES.search(call.name)]
+    operations = summarize(trace, Places()).operations if trace.activities or trace.operators else []
+    return NOTHING | {
+        "kernels": [kernel for _, kernel in kernels],
+        "copies": copies,
+        "waits": [call.name for call in trace.calls if call.waits and not ALLOCATES.search(call.name)],
+        "allocations": [(call.name, (call.end - call.start) / 1e3) for call in allocations],
+        "operations": [
+            asdict(operation) for operation in operations if operation.arguments or operation.family
+        ],
+    }

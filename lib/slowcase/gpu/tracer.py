@@ -32,14 +32,14 @@ def _detaching_cupti() -> Iterator[None]:
     os.environ[TEARDOWN] = "1"
     try:
         yield
+        # Kineto detaches in a thread of its own, which waits for a CUDA call. A trace begun sooner is lost.
+        deadline = time.monotonic() + TEARDOWN_TIMEOUT
+        started = set(os.listdir("/proc/self/task")) - threads
+        while started.intersection(os.listdir("/proc/self/task")) and time.monotonic() < deadline:
+            torch.cuda.synchronize()
+            time.sleep(0.001)
     finally:
-        del os.environ[TEARDOWN]
-    # Kineto detaches in a thread of its own, which waits for a CUDA call. A trace begun sooner is lost.
-    deadline = time.monotonic() + TEARDOWN_TIMEOUT
-    started = set(os.listdir("/proc/self/task")) - threads
-    while started.intersection(os.listdir("/proc/self/task")) and time.monotonic() < deadline:
-        torch.cuda.synchronize()
-        time.sleep(0.001)
+        del os.environ[TEARDOWN]  # only now, or that thread would take CUPTI's one subscription again
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 
 from slowcase.assembly import amd, nvidia
 from slowcase.errors import UsageError, first_line
-from slowcase.gpu import machine
+from slowcase.gpu import injection, machine
 from slowcase.lab import abilities
 from slowcase.lab.abilities import EMPTY_KERNEL, Lacking
 from slowcase.racing import ncu
@@ -29,6 +29,17 @@ def _counters() -> str:
         cure = "as root, load the driver with NVreg_RestrictProfilingToAdminUsers=0"
         raise Lacking(str(error).partition(". ")[0], cure if ncu.NOT_ALLOWED in str(error) else "") from None
     return "ncu reads them"
+
+
+def _injection() -> str:
+    abilities.nvidia_gpu()
+    try:
+        injection.library()
+    except UsageError as error:
+        raise Lacking(
+            str(error), "apt install gcc" if "compiler" in str(error) else abilities.REINSTALL
+        ) from None
+    return "the CUPTI library is built"
 
 
 def _nvcc() -> str:
@@ -79,6 +90,7 @@ ON_THE_GPU = {
     "Ampere or newer": (abilities.ampere, "the casebook replays, but for the plasma"),
     "bus peak": (abilities.bus, "thrust_transform replays"),
     "tracing": (abilities.tracing, "races are timed by events, and there is no live profile"),
+    "injection": (_injection, "versus times only the wall clock, and accesses are not measured"),
     "counters": (_counters, "explain() takes no counters=True"),
     "CuPy": (abilities.cupy, "our kernels cannot run, and their notebooks replay"),
 }

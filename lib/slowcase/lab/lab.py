@@ -18,9 +18,11 @@ from slowcase.model.measurements import Case, Entry, Machine, describe
 from slowcase.model.step import Step
 from slowcase.profiling.entry import step_of
 from slowcase.profiling.result import Profile
+from slowcase.racing import versus
 from slowcase.racing.race import Race, no_inputs, with_progress
 from slowcase.reading import traces
 from slowcase.results.result import Result
+from slowcase.results.versus import Versus
 
 _turns_of_all_labs: dict[Any, int] = {}  # under the command, they make one recording
 
@@ -124,6 +126,18 @@ class Lab(display.Display):
         return Profile(
             found, step if callable(step) and not self._origin.replay else None, stored, self._caption
         )
+
+    def versus(self, name: str, commands: Callable[[], Sequence[str]]) -> Versus | None:
+        """`slowcase versus` on the two lines that `commands` gives. None from a recording that lacks it."""
+        name = f"versus {name}"
+        if self._origin.replay and not self._origin.replay.evidence(name, {}):
+            return None
+
+        def measure() -> Any:
+            found = versus.measure(commands())
+            return found | {"commands": list(map(recording.without_paths, found["commands"]))}
+
+        return Versus(self.probe(name, measure))
 
     def reported(self) -> Any:
         """The reporter's own figures, from data/reports/NAME.json."""

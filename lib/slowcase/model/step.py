@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from slowcase.model.launches import Launches
 from slowcase.model.trace import Arguments
 
 LAUNCH_BOUND, SYNCHRONIZATION, HOST_CODE = "launch-bound", "synchronization", "host code"
@@ -76,6 +77,8 @@ class Step:
     mean_wall_us: float | None = None  # with the steps that do more than the usual one
     steps: int = 0  # that a trace marks, and that the times are totals of
     notes: list[str] = field(default_factory=list)
+    inspected: list[Launches] = field(default_factory=list)  # its longest kernels, if they were looked into
+    limits: dict[str, int] = field(default_factory=dict)  # of the card's SMs, for those
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Step":

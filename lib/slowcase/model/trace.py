@@ -1,8 +1,9 @@
 """What a program did, event by event, from the live profiler or from a file. Times are in nanoseconds."""
 
+import ctypes
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -87,6 +88,13 @@ class Trace:
     ranges: list[Frame] = field(default_factory=list)  # that the program has named
     cards: dict[int, str] = field(default_factory=dict)  # by device
 
+    def after_start_up(self) -> "Trace":
+        """Without the calls before the GPU's first work or after its last, but for those that queued work."""
+        first, last = min(work.start for work in self.activities), max(work.end for work in self.activities)
+        queued = {work.launch for work in self.activities}
+        calls = [call for call in self.calls if call.number in queued or first < call.start < last]
+        return replace(self, calls=calls)
+
     def between(self, first: Activity, last: Activity) -> "Trace":
         """What was launched or called after one marker and before another."""
         return Trace(
@@ -114,6 +122,25 @@ def busy_spans(activities: Iterable[Activity]) -> list[tuple[int, int]]:
 
 def busy_time(activities: Iterable[Activity]) -> int:
     return sum(end - start for start, end in busy_spans(activities))
+
+
+@cache
+def _cxx_library() -> ctypes.CDLL:
+    return ctypes.CDLL("libstdc++.so.6")
+
+
+def demangled(symbol: str) -> str:
+    """As torch's profiler writes it."""
+    if not symbol.startswith("_Z"):
+        return symbol
+    library = _cxx_library()
+    demangle = library["__cxa_demangle"]
+    demangle.restype = ctypes.c_void_p
+    if not (text := demangle(symbol.encode(), None, None, None)):
+        return symbol
+    name = ctypes.string_at(text).decode()
+    library.free(ctypes.c_void_p(text))
+    return name
 
 
 @cache

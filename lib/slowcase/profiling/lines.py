@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from slowcase.explaining.steps.nesting import Nesting
-from slowcase.explaining.steps.places import COMPILERS, Place, Places
+from slowcase.explaining.steps.places import COMPILERS, COMPILING_FUNCTIONS, Place, Places
 from slowcase.gpu import torch_internals
 from slowcase.model.trace import Operator, Trace
 
@@ -33,7 +33,7 @@ def _owner(code: CodeType) -> str:
     """Whose code it is. Nobody's, if no place in it is of interest."""
     path = code.co_filename
     if COMPILERS.search(path):
-        return "compiler" if code.co_name in ("compile", "_compile", "_compile_module_with_cache") else ""
+        return "compiler" if code.co_name in COMPILING_FUNCTIONS else ""
     if PLUMBING.search(path) or path.startswith(OURS):
         return ""
     if "-packages/" in path:

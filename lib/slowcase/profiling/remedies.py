@@ -173,7 +173,7 @@ def _about(*kinds: str, family: str | None = None) -> Callable[[Finding], bool]:
 def _compiling_wins(finding: Finding) -> bool:
     if finding.kind == "far from its ceiling":
         return not finding.operations[0].flops
-    if finding.kind == "layout conversions":
+    if finding.kind in ("layout conversions", "uncoalesced access"):
         return True
     return finding.kind in ("memory-bound chains", "unfused attention", "lost alignment")
 

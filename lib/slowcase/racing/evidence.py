@@ -1,19 +1,29 @@
 """Gather the evidence for explain(), from calls of its own."""
 
+import ctypes
+import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from slowcase import timing
+from slowcase.assembly.from_files import CLOSED_FILES
+from slowcase.errors import UsageError
 from slowcase.explaining import facts
-from slowcase.gpu import pointers, tracer
+from slowcase.gpu import ceilings, injection, pointers, tracer
 from slowcase.gpu.device import Device
+from slowcase.model.launches import Launches
 from slowcase.model.measurements import Machine
-from slowcase.model.trace import Trace
+from slowcase.model.step import TRANSFER
+from slowcase.model.trace import Activity, Trace
+from slowcase.racing import inspection
 from slowcase.racing.checking import accuracy, precision, standard
+from slowcase.racing.duplicates import DuplicateCounter
 from slowcase.racing.kernel_finder import KernelFinder
 from slowcase.racing.staging import arrays
 from slowcase.racing.staging.answers import Answer
@@ -45,10 +55,84 @@ def _rounding(expected: Answer, stage: Stage) -> float:
     return float(standard.rounding(precision.coarsest(expected.parts.values()), terms))
 
 
-def _traced(call: timing.Call) -> Trace:
+def _traced(call: timing.Call, on_gpu: bool) -> Trace:
     with suppress(tracer.TraceLost):
-        return tracer.record_only(call)
+        if on_gpu:
+            return tracer.record_only(call)
+        with tracer.recording(gpu=False, operators=True, shapes=True) as trace:
+            call()
+        return trace
     return Trace()
+
+
+def _inspected(call: timing.Call, reset: timing.Call, folder: Path) -> None:
+    if torch.version.hip:
+        raise UsageError("only NVIDIA's kernels can be inspected")
+    library = ctypes.CDLL(str(injection.library()))
+    reset()
+    torch.cuda.synchronize()
+    try:
+        if status := library.slowcase_inspect(bytes(folder), CLOSED_FILES.encode()):
+            raise UsageError(f"CUPTI gave error {status}, as when a profiler holds it")
+        call()
+        torch.cuda.synchronize()
+    finally:
+        library.slowcase_stop_inspecting()
+
+
+def _duplicates(call: timing.Call, found: facts.Facts) -> dict[str, Any] | None:
+    if not any(
+        re.search("index|scatter|embedding|bincount|put", o["name"]) for o in found.get("operations", ())
+    ):
+        return None
+    with (counter := DuplicateCounter()).watching():
+        call()
+    return counter.worst
+
+
+def _facts(
+    stage: Stage, player: Player, clock: timing.Clock, arch: str | None, expected: Answer | None
+) -> facts.Facts:
+    def call() -> object:
+        return player.call(*stage.args)
+
+    def inspect(kernels: Sequence[tuple[Activity, Launches]]) -> None:
+        rebuilds = partial(seen.rebuilds, arch=str(arch))
+        inspection.look_inside(kernels, str(arch), partial(_inspected, call, stage.reset), rebuilds)
+        for _, kernel in kernels[: inspection.MOST_INSPECTED]:
+            kernel["code"] = kernel["code"] or seen.code(kernel["name"], kernel["registers"], str(arch))
+
+    stage.reset()
+    call()  # the race's last call may be long ago, and its compiled code gone
+    stage.notice_changes()
+    stage.reset()
+    seen = KernelFinder(call)
+    clock.synchronize()
+    answer = stage.answer(player, seen.returned).copy() if expected else None
+    stage.reset()
+    clock.flush()
+    found = facts.from_trace(_traced(call, bool(arch)), inspect)
+    stage.reset()
+    found["duplicates"], found["compiler"] = _duplicates(call, found) if arch else None, seen.compiler
+    touched = [t for array in seen.arrays.values() for t in arrays.parts(array) if t.is_cuda]
+    found["placement"] = pointers.warning([t for t in stage.inputs.tensors if t.is_cuda] + touched)
+    outputs, operands = (
+        list(answer.parts.values()) if answer else [],
+        [*stage.inputs.tensors, *stage.weights(player)],
+    )
+    found["bytes"] = sum(tensor.nbytes for tensor in operands + outputs)
+    found["has_fp64_inputs"] = any(t.dtype in (torch.float64, torch.complex128) for t in operands)
+    if answer and expected:
+        found["error"], found["epsilon"] = _error(answer, expected), precision.coarsest(outputs) or None
+    return found
+
+
+def _ceilings(profiles: Sequence[facts.Facts]) -> dict[str, Any] | None:
+    operations = [operation for profile in profiles for operation in profile.get("operations", ())]
+    precisions, families = ({operation[key] for operation in operations} for key in ("precision", "family"))
+    with suppress(torch.OutOfMemoryError):
+        return asdict(ceilings.measure(True, precisions, TRANSFER in families)) if operations else None
+    return None
 
 
 def gather(
@@ -61,32 +145,13 @@ def gather(
 ) -> dict[str, Any]:
     """On the current device, if `card` is a GPU."""
     clock = timing.GpuClock(Device(cache)) if card.arch else timing.Clock()
-    expected, profiles = _answer(stage, reference or players[0]) if checked else None, []
-    for player in players:
-
-        def call(player: Player = player) -> object:
-            return player.call(*stage.args)
-
-        stage.reset()
-        seen = KernelFinder(call)
-        clock.synchronize()
-        answer = stage.answer(player, seen.returned).copy() if expected else None
-        stage.notice_changes()
-        stage.reset()
-        clock.flush()
-        traced = facts.from_trace(_traced(call) if card.arch else Trace())
-        for launches in traced["kernels"][:3]:
-            launches["code"] = seen.code(launches["name"], launches["registers"], str(card.arch))
-        touched = [t for array in seen.arrays.values() for t in arrays.parts(array) if t.is_cuda]
-        traced["placement"] = pointers.warning([t for t in stage.inputs.tensors if t.is_cuda] + touched)
-        outputs = list(answer.parts.values()) if answer else []
-        traced["bytes"] = sum(t.nbytes for t in (*stage.inputs.tensors, *stage.weights(player), *outputs))
-        if answer and expected:
-            traced["error"] = _error(answer, expected)
-            traced["rounding"] = None if reference else _rounding(expected, stage)
-            traced["epsilon"] = precision.coarsest(outputs) or None
-        profiles.append(traced)
-    return {"profiles": profiles, "limits": _limits() if card.arch else {}}
+    expected = _answer(stage, reference or players[0]) if checked else None
+    profiles = [_facts(stage, player, clock, card.arch, expected) for player in players]
+    for profile in profiles:
+        profile["rounding"] = _rounding(expected, stage) if expected and not reference else None
+    if not card.arch:
+        return {"profiles": profiles, "limits": {}}
+    return {"profiles": profiles, "limits": _limits(), "ceilings": _ceilings(profiles)}
 
 
 def _limits() -> dict[str, int]:
@@ -97,4 +162,6 @@ def _limits() -> dict[str, int]:
         "threads": card.max_threads_per_multi_processor,
         "registers": getattr(card, "regs_per_multiprocessor", 65536),
         "shared_bytes": getattr(card, "shared_memory_per_multiprocessor", 65536),
+        "mhz": getattr(card, "clock_rate", 0) // 1000,
+        "capability": 10 * card.major + card.minor,
     }

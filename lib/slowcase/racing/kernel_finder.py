@@ -1,23 +1,58 @@
-"""Watch one call of a contender for the kernels and tensors that it touches."""
+"""Watch one call of a contender for the kernels and tensors that it touches, and any compiler."""
 
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from types import FrameType
 from typing import Any
 
+from slowcase.assembly import nvidia
 from slowcase.assembly.view import disassemble
 from slowcase.errors import UsageError
+from slowcase.explaining.steps.places import COMPILERS, COMPILING_FUNCTIONS
+from slowcase.racing import inspection
 from slowcase.racing.staging import arrays
+
+CUPYS = ("RawKernel", "RawModule", "ElementwiseKernel", "ReductionKernel")
+MOST_REBUILT = 12
 
 
 def _is_kernel(value: object) -> bool:
     """By class, since asking a stranger for an attribute could run anything."""
     kind = type(value)
-    return kind.__name__ in ("CompiledKernel", "RawKernel") or (
+    return kind.__name__ in ("CompiledKernel", *CUPYS) or (
         hasattr(kind, "binary") and hasattr(kind, "launch")
     )
+
+
+def _is_cupys(value: object) -> bool:
+    return type(value).__name__ in CUPYS and type(value).__module__.startswith("cupy")
+
+
+def _cupy_sources(kernel: Any, symbol: str) -> Iterator[tuple[str, tuple[str, ...], Any]]:
+    """Those that may hold the symbol, each with its options and its templates' names."""
+    if type(kernel).__name__ == "RawKernel":
+        if kernel.code and kernel.name == symbol:
+            yield kernel.code, kernel.options, kernel.__getstate__()["name_expressions"]
+    elif type(kernel).__name__ == "RawModule":
+        if kernel.code and (symbol.startswith("_Z") or symbol in kernel.code):
+            yield kernel.code, kernel.options, kernel.name_expressions
+    elif symbol.startswith(kernel.name):
+        options = getattr(kernel, "options", None) or getattr(kernel, "kwargs", {}).get("options", ())
+        yield from ((code, options, None) for code in kernel.cached_codes.values())
+
+
+def _as_cupy_builds(source: str, options: tuple[str, ...], templates: Any, arch: str) -> bytes:
+    from cupy._core import core
+    from cupy.cuda import compiler
+
+    flags = (*core.assemble_cupy_compiler_options(tuple(options)), "-ftz=true", "-lineinfo")
+    with suppress(compiler.CompileException):  # it may be for nvcc
+        cubin, _ = compiler.compile_using_nvrtc(source, flags, arch[3:], "source", templates)
+        return bytes(cubin) + b"\0"  # CuPy cuts off the last byte, as it would a string's
+    return b""
 
 
 class KernelFinder:
@@ -26,6 +61,7 @@ class KernelFinder:
     def __init__(self, call: Callable[[], object]) -> None:
         self.kernels: dict[int, Any] = {}
         self.arrays: dict[int, Any] = {}
+        self.compiler = ""
         before = sys.getprofile()
         sys.setprofile(self._look)
         try:
@@ -36,6 +72,12 @@ class KernelFinder:
     def _look(self, frame: FrameType, event: str, returned: object) -> None:
         if event != "return":
             return
+        if frame.f_code.co_name in COMPILING_FUNCTIONS and (
+            found := COMPILERS.search(frame.f_code.co_filename)
+        ):
+            self.compiler = {"torch": "torch.compile", "triton": "Triton", "cupy": "CuPy"}[
+                found[0].partition("/")[0]
+            ]
         named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
         for value in (returned, *frame.f_locals.values(), *named):
             if _is_kernel(value):
@@ -46,18 +88,29 @@ class KernelFinder:
             ):
                 self.arrays[id(value)] = value
 
+    def _cupys(self) -> Iterator[Any]:
+        """Those that were seen, and then all others: CuPy launches from compiled code."""
+        yield from filter(_is_cupys, self.kernels.values())
+        yield from (one for one in gc.get_objects() if _is_cupys(one) and id(one) not in self.kernels)
+
+    def rebuilds(self, symbol: str, arch: str) -> Iterator[bytes]:
+        """Cubins with line information, from each source that the symbol may be in."""
+        for kernel in self.kernels.values():
+            if hasattr(type(kernel), "source") and kernel.name == symbol:
+                with suppress(UsageError):
+                    yield nvidia.compile_source(kernel.source, arch, ["-std=c++17", "-lineinfo"])
+        sources = (source for kernel in self._cupys() for source in _cupy_sources(kernel, symbol))
+        yield from filter(None, (_as_cupy_builds(*source, arch) for source in islice(sources, MOST_REBUILT)))
+
     def code(self, name: str, registers: int, arch: str) -> dict[str, Any] | None:
-        """The instruction summary of a launched kernel. None unless just one kernel can be meant."""
+        """For a kernel whose binary CUPTI has not given. None unless just one kernel can be meant."""
         candidates = [kernel for kernel in self.kernels.values() if getattr(kernel, "name", None) == name]
-        if not candidates:  # CuPy launches from compiled code, perhaps out of a list or dict
-            candidates = [o for o in gc.get_objects() if type(o).__name__ == "RawKernel" and o.name == name]
         found = []
-        for kernel in candidates:
+        for kernel in candidates or [one for one in self._cupys() if getattr(one, "name", None) == name]:
             with suppress(UsageError):
                 found.append(disassemble(kernel, arch))
         if len(found) > 1:
             found = [code for code in found if code["registers"] == registers]
         if not found or any(code != found[0] for code in found):
             return None
-        code = dict(found[0])
-        return code | {"instructions": len(found[0]["instructions"]), "loops": len(found[0]["loops"])}
+        return inspection.summary(found[0])

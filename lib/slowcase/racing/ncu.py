@@ -16,13 +16,31 @@ import torch
 
 from slowcase.errors import MissingTool, UsageError, first_line
 from slowcase.gpu import torch_internals
+from slowcase.model.launches import Launches
+from slowcase.model.trace import demangled, short_name
 from slowcase.racing.staging.stage import Stage
 from slowcase.reading import tables
 from slowcase.reading.ncu import numbers_in
 
 STALL = "smsp__average_warps_issue_stalled_(.+)_per_issue_active.ratio"
 DRAM = "dram__bytes.sum"  # the names for reads and for writes alone changed with Blackwell
-METRICS = f"{DRAM},gpu__time_duration.sum,regex:{STALL.replace('(.+)', '.*')}"
+TIME, LANES = "gpu__time_duration.sum", "smsp__thread_inst_executed.sum"
+USED = "smsp__sass_average_data_bytes_per_sector_mem_global_op_{}.pct"
+WAVEFRONTS = "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum"
+ACCESSES = {"load": "ld", "store": "st"}
+# The counts of assembly/patterns.py that the hardware keeps too.
+COUNTS = {
+    "instructions": "smsp__inst_executed.sum",
+    "fp64s": "sm__inst_executed_pipe_fp64.sum",
+    "shared_conflicts": "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",
+    "hottest_atomics": "lts__d_atomic_input_cycles_active.max",
+} | {
+    f"{kind}_{what}": f"l1tex__t_{what}_pipe_lsu_mem_global_op_{op}.sum"
+    for kind, op in ACCESSES.items()
+    for what in ("requests", "sectors")
+}
+METRICS = ",".join([DRAM, TIME, LANES, WAVEFRONTS, *map(USED.format, ACCESSES.values()), *COUNTS.values()])
+METRICS += f",regex:{STALL.replace('(.+)', '.*')}"
 TIMEOUT, NOT_ALLOWED = 600, "ERR_NVGPUCTRPERM"
 
 
@@ -30,6 +48,7 @@ def measure(make_stage: Callable[[], Stage], cache: str) -> list[dict[str, Any]]
     if not (ncu := shutil.which("ncu")):
         raise MissingTool("counters=True needs Nsight Compute's ncu on PATH. explain() works without it.")
     options = ["--csv", "--print-units=base", "--clock-control=none", "--profile-from-start=off"]
+    options += ["--print-kernel-base=mangled"]
     options += [f"--cache-control={'all' if cache == 'cold' else 'none'}", f"--metrics={METRICS}"]
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder) / "work.pickle"
@@ -78,12 +97,37 @@ def from_report(text: str, failed: bool = False) -> list[dict[str, Any]]:
     return [_totals(group) for group in groups]
 
 
+def _counts(metrics: dict[str, Any]) -> dict[str, float]:
+    counts = {name: metrics[metric] for name, metric in COUNTS.items() if metric in metrics}
+    if LANES in metrics:
+        counts["idle_instructions"] = counts.get("instructions", 0) - metrics[LANES] / 32
+    if WAVEFRONTS in metrics:
+        counts["shared_passes"] = metrics[WAVEFRONTS] - counts.get("shared_conflicts", 0)
+    for kind, op in ACCESSES.items():
+        counts[f"{kind}_waste"] = counts.get(f"{kind}_sectors", 0) * (
+            1 - metrics.get(USED.format(op), 100) / 100
+        )
+    return {name: round(count) for name, count in counts.items() if count >= 1}
+
+
+def merge(kernels: Sequence[Launches], counted: dict[str, dict[str, float]]) -> None:
+    """A kernel with no counting copy gets the hardware's counts. A copy's own tell more."""
+    for kernel in kernels:
+        if "counts" not in kernel and (counts := counted.pop(kernel["name"], None)):
+            kernel["counts"] = counts
+            kernel.pop("unmeasured", None)
+
+
 def _totals(kernels: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    longest = max(kernels, key=lambda metrics: metrics.get("gpu__time_duration.sum", 0), default={})
+    longest = max(kernels, key=lambda metrics: metrics.get(TIME, 0), default={})
     stalls = Counter(
         {found[1]: value for name, value in longest.items() if (found := re.fullmatch(STALL, name))}
     )
     return {
+        "kernels": {
+            short_name(demangled(k["name"])): _counts(k)
+            for k in sorted(kernels, key=lambda k: k.get(TIME, 0))
+        },
         "dram_bytes": sum(k[DRAM] for k in kernels) if all(DRAM in k for k in kernels) else None,
         "stalls": {reason: value / (stalls.total() or 1) for reason, value in stalls.most_common(3)},
     }

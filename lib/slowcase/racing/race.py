@@ -181,6 +181,8 @@ class Race:
                 )
                 restage = partial(Stage, draw, functions, setup=self.setup, backward=self.backward)
                 found["counters"] = ncu.measure(restage, self.cache)
+                for profile, counters in zip(found["profiles"], found["counters"], strict=True):
+                    ncu.merge(profile["kernels"], counters.pop("kernels"))
         return found
 
     def run(self, values: dict[str, Any]) -> Case:

@@ -94,15 +94,18 @@ class Result:
     def explain(
         self, contender: str | None = None, over: str | None = None, *, counters: bool = False, **where: Any
     ) -> Explanation:
-        """Why `contender` is slower than `over`, in the matching case where the gap is widest.
+        """Why `contender` is slower than `over`, in the matching case where the gap is clearest.
 
-        By default they are the slowest and the fastest. Each is called a few more times, on new inputs.
-        `counters` adds DRAM traffic and stall reasons from Nsight Compute.
+        By default they are the slowest and the fastest; a lone contender is held against its ceiling. Each is
+        called a few more times, on new inputs. `counters` adds what Nsight Compute reads of the hardware.
         """
         if not self._investigate:
             raise UsageError("explain() needs a race: a file holds only its times.")
-        case, names = self._widest_gap(contender, over, where)
-        return explain(case, names, self._investigate(case.values, names, counters))
+        gaps = self._gaps(contender, over, where)
+        for case, names in gaps:  # a recording has evidence for only some
+            if evidence := self._investigate(case.values, names, counters):
+                return explain(case, names, evidence)
+        return explain(*gaps[0], None)
 
     def markdown(self) -> str:
         """A comment to paste into an issue: the table, the verdicts, the cause and the machine."""
@@ -127,11 +130,12 @@ class Result:
         found = self._over_the_first() if has_kernel_time else []
         return [f"{name} over {first}: {one}." for name, first, one in found if one.disagreement] + self.notes
 
-    def _widest_gap(
+    def _gaps(
         self, slow: str | None, fast: str | None, where: dict[str, Any]
-    ) -> tuple[Case, tuple[str, str]]:
+    ) -> list[tuple[Case, tuple[str, ...]]]:
+        """Clearest first, by the low ends of the ratios. For a lone contender, the longest time first."""
         self._check_names(slow, fast)
-        gaps = []
+        gaps, alone = list[tuple[float, Case, tuple[str, ...]]](), list[tuple[float, Case, tuple[str, ...]]]()
         for case in _survivors(self._select(where)):
             for name in filter(None, (slow, fast)):
                 _lineup(case, name, [])  # refuses one that was wrong
@@ -141,10 +145,14 @@ class Result:
                     first, second = (case.entries[name] for name in names)
                     main = ratios.ratio(first, second, default_kind([first, second]))
                     whole = ratios.ratio(first, second, "end_to_end")
-                    gaps.append((main.ratio * whole.ratio, case, (names[0], names[1])))
-        if not gaps:
-            raise UsageError("explain() needs a case in which two contenders were right.")
-        return max(gaps, key=lambda gap: gap[0])[1:]
+                    gaps.append((main.low * whole.low, case, names))
+            if len(timed) == 1 and not fast and slow in (None, *timed):
+                alone.append((statistics.median(case.entries[timed[0]].time_ns), case, tuple(timed)))
+        if not (gaps or alone):
+            raise UsageError(
+                "explain() needs a case in which a contender, and its rival if one is named, was right."
+            )
+        return [gap[1:] for gap in sorted(gaps or alone, key=lambda gap: -gap[0])]
 
     def plot(self) -> "Figure":
         """Rates if the race declared its work, else times. Only contenders that were right are drawn."""

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from slowcase_kernels.common.compiler import read_source, shared_library
+from slowcase_kernels.common.compiler import built, read_source, shared_library
 from slowcase_kernels.common.runtime import device_arch
 from slowcase_kernels.common.torch_internals import current_stream
 from slowcase_kernels.elementwise.case import streams
@@ -57,6 +58,14 @@ def build(type_name: str, arch: str) -> Path:
     flags = ["-O3", "-std=c++17", f"-arch={arch}", "-Xcompiler=-fPIC"]
     flags += [f"-DELEMENT={c_type}", f"-DFLOATING={int(floating)}"]
     return shared_library([nvcc, *flags], read_source("elementwise/case/peers.cu"), ".cu", version)
+
+
+def programs() -> list[str]:
+    """Two plain executables, as commands: the reported kernel, and one with wide loads."""
+    (nvcc, version), source = _nvcc(), read_source("elementwise/case/program.cu")
+    command = [nvcc, "-O3", "-lineinfo", f"-arch={device_arch(torch.cuda.current_device())}"]
+    forms = {"-two-items": command, "-wide": [*command, "-DWIDE"]}
+    return [shlex.quote(str(built(flags, source, ".cu", version, name))) for name, flags in forms.items()]
 
 
 _failures: list[str] = []  # after one, all types are skipped: no mean may be of some of its rows

@@ -1,18 +1,19 @@
-"""The one set of rules. Each names its evidence, or says nothing.
+"""The one set of rules. Each names its evidence and the microseconds at stake, or says nothing.
 
-Most look at one step alone, and with a rival they count what the rival does not have too. The rest need one.
+Most look at one step or kernel alone, and with a rival they count what the rival does not have too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
-from slowcase.explaining.finding import Finding, duration
-from slowcase.explaining.gap import Cause, Gap
-from slowcase.explaining.rules import host, operators, rivals
+from slowcase.explaining.finding import Finding
+from slowcase.explaining.gap import Cause, Gap, Pair
+from slowcase.explaining.rules import code, host, measured, operators, rivals, shapes
 from slowcase.model.step import Step
 
 # An operator is blamed once, by the first rule that takes it.
-ALONE = (
+OF_A_STEP = (
     host.compiling,
     host.allocator_churn,
     host.host_code,
@@ -24,16 +25,43 @@ ALONE = (
     operators.tensor_cores_unused,
     operators.layout_conversions,
     operators.memory_bound_chains,
+    operators.strided_operands,
     operators.far_from_the_ceiling,
 )
+# The most telling evidence first: what was counted, what the code holds, and what is merely likely.
+KernelRule = Callable[[Pair], Iterator[Finding]]
+OF_A_KERNEL: tuple[tuple[KernelRule, ...], ...] = (
+    (code.rearranged_operands, code.swap_loop, measured.findings, code.duplicates, shapes.idle_sms),
+    (code.no_tensor_cores, code.fp64, code.spills, code.only_atomics, code.integer_division),
+    (shapes.low_occupancy,),
+    (code.narrow_loads,),
+)
+GENERAL = ("memory-bound chains", "far from its ceiling")
 LEAST_SHARE = 0.04  # of the step, for a finding
 LEAST_WEIGHT = 0.25  # of the gap, for a cause
-BY_SHAPES = 0.5  # a guess from the operators' shapes ranks below what the kernels themselves show
+EXPLAINED = 0.5  # of a gap, after which weaker evidence is not asked
+MOST_CAUSES, NAME_LENGTH = 3, 44
+
+
+def inside(pair: Pair) -> list[Finding]:
+    """Of one kernel. Each kind of evidence gets the time that the more telling kinds leave."""
+    found, left = dict[str, Finding](), pair.us
+    for rules in OF_A_KERNEL if pair.us else ():
+        new = [finding for rule in rules for finding in rule(pair) if finding.us >= LEAST_WEIGHT * pair.us]
+        if any(finding.kind == "rearranged operands" for finding in new):  # which has its own narrow accesses
+            new = [finding for finding in new if finding.kind not in ("bank conflicts", "uncoalesced access")]
+        for finding in sorted(new, key=lambda finding: -finding.us):
+            text = f"The kernel {pair.kernel['name'][:NAME_LENGTH]} {finding.text}"
+            found.setdefault(finding.kind, replace(finding, text=text, us=min(finding.us, left)))
+        if (left := left - sum(finding.us for finding in new)) < (1 - EXPLAINED) * pair.us:
+            break
+    return sorted(found.values(), key=lambda finding: -finding.us)
 
 
 def everything(step: Step) -> list[Finding]:
-    found: list[Finding] = []
-    for rule in ALONE:
+    pairs = (Pair(kernel, None, kernel["us"], step.limits, is_alone=True) for kernel in step.inspected)
+    found = [finding for pair in pairs for finding in inside(pair)]
+    for rule in OF_A_STEP:
         found += (new := list(rule(step)))
         taken = {id(operation) for finding in new for operation in finding.operations}
         step = replace(
@@ -44,32 +72,78 @@ def everything(step: Step) -> list[Finding]:
 
 def findings(step: Step) -> list[Finding]:
     # A traced host's wall time is too long to hold the GPU's work against.
-    whole = {False: step.wall_us, True: step.busy_us if step.host_is_traced else step.wall_us}
-    return [found for found in everything(step) if found.us >= LEAST_SHARE * whole[bool(found.operations)]]
+    whole = {True: step.wall_us, False: step.busy_us if step.host_is_traced else step.wall_us}
+    return [
+        found
+        for found in everything(step)
+        if found.us >= LEAST_SHARE * whole[found.kind in host.KINDS and not found.operations]
+    ]
 
 
-def beyond_the_rival(gap: Gap) -> Iterator[Cause]:
-    theirs = {finding.kind: finding.us for finding in everything(gap.fast.step)}
+def _as_cause(gap: Gap, finding: Finding, us: float) -> Cause:
+    text = f"In {gap.slow.name}, {finding.text[0].lower()}{finding.text[1:]}"
+    return Cause(finding.kind, text, us, finding.remedy, finding.where)
+
+
+def beyond_the_rival(gap: Gap, general: bool = False) -> Iterator[Cause]:
+    theirs = everything(gap.fast.step)
     for finding in everything(gap.slow.step):
-        more = finding.us - theirs.get(finding.kind, 0)
-        weight = gap.share(more)
-        if finding.operations:
-            weight = BY_SHAPES * min(1, more / (gap.slow.us - gap.fast.us)) if gap.on_gpu else 0
-        elif finding.kind == "launch-bound" and gap.slow.host_us < 1.5 * gap.fast.host_us:
-            continue
-        elif (
-            finding.kind == "launch-bound"
-            and gap.slow.launches <= gap.fast.launches
-            and gap.mostly_in_kernels
+        if (finding.kind in GENERAL) != general or (
+            finding.kind == "far from its ceiling" and not gap.is_alone
         ):
-            weight = min(weight, LEAST_WEIGHT)  # a slow host lengthens no kernel
-        rival = f"That is {duration(more)} more than in {gap.fast.name}."
-        yield Cause(finding.kind, f"In {gap.slow.name}: {finding.text} {rival}", weight)
+            continue
+        if finding.kind in host.KINDS and finding.kind != "pageable copies" and not gap.on_host:
+            continue
+        if finding.kind in ("launch-bound", "host code") and (
+            gap.slow.host_us < 1.5 * gap.fast.host_us
+            or (gap.mostly_in_kernels and (gap.is_alone or gap.slow.launches <= gap.fast.launches))
+        ):
+            continue  # a slow host lengthens no kernel
+        yield _as_cause(gap, finding, finding.us - sum(one.us for one in theirs if one.kind == finding.kind))
 
 
-RULES = (*rivals.RULES, beyond_the_rival)
+def _in_kernels(gap: Gap, kinds: Callable[[str], bool]) -> Iterator[Cause]:
+    """A kind's time is that of all the kernels that have it, and its words are those of the worst."""
+    found: dict[str, Cause] = {}
+    for finding in (finding for pair in gap.pairs for finding in inside(pair) if kinds(finding.kind)):
+        cause = found.get(finding.kind, _as_cause(gap, finding, 0))
+        found[finding.kind] = replace(cause, us=cause.us + finding.us)
+    yield from found.values()
+
+
+Rule = Callable[[Gap], Iterable[Cause]]
+UNEQUAL: Sequence[Rule] = (rivals.on_the_host, rivals.unequal_precision, rivals.served_by_the_cache)
+LIKELY = ("low occupancy", "narrow loads")
+RULES: Sequence[Sequence[Rule]] = (
+    (beyond_the_rival, rivals.hidden_copy),
+    (partial(_in_kernels, kinds=lambda kind: kind not in LIKELY),),
+    (rivals.more_passes, partial(beyond_the_rival, general=True)),
+    (partial(_in_kernels, kinds=lambda kind: kind in LIKELY),),
+)
+
+
+def _weighed(gap: Gap, rules: Sequence[Rule], explained: float = 0) -> list[Cause]:
+    """The host's causes are held against the gap end to end, and the others against that in kernel time."""
+    found = []
+    for cause in (cause for rule in rules for cause in rule(gap)):
+        whole = gap.whole_us if cause.kind in host.KINDS else gap.kernel_us
+        if whole and cause.us >= LEAST_WEIGHT * whole:
+            us = min(cause.us, whole - (0 if cause.kind in host.KINDS else explained))
+            found.append(replace(cause, us=us, weight=us / whole))
+    return found
 
 
 def causes(gap: Gap) -> list[Cause]:
-    found = [cause for rule in RULES for cause in rule(gap) if cause.weight >= LEAST_WEIGHT]
-    return sorted(found, key=lambda cause: -cause.weight)[:3]
+    """By microseconds. Among equals, in the order of the rules."""
+    found, explained = _weighed(gap, UNEQUAL), 0.0
+    for rules in RULES:
+        found += (new := _weighed(gap, rules, explained))
+        explained += sum(
+            cause.us for cause in new if cause.kind not in host.KINDS or cause.kind == "pageable copies"
+        )
+        if explained > EXPLAINED * gap.kernel_us:
+            break
+    by_kind: dict[str, Cause] = {}
+    for cause in sorted(found, key=lambda cause: -cause.us):
+        by_kind.setdefault(cause.kind, cause)
+    return list(by_kind.values())[:MOST_CAUSES]

@@ -7,6 +7,7 @@ from slowcase.explaining.finding import Finding, amount, duration
 from slowcase.model import step as reasons
 from slowcase.model.step import TRANSFER, Operation, Stall, Step
 
+KINDS = ("launch-bound", "synchronization", "host code", "compiling", "allocator churn", "pageable copies")
 ONE_LAUNCH_US = 50  # to start the first kernel and learn of the last one's end, which nothing removes
 TINY_US, TINY_BYTES, TINY_FLOPS = 10, 1 << 15, 1 << 17  # on a CPU, such an operator is all overhead
 MANY_LAUNCHES = 20  # with fewer, a short idle time is before the first, and a loop of steps hides it
@@ -77,6 +78,11 @@ def compiling(step: Step) -> Iterator[Finding]:
         lost = step.idle_us(reasons.COMPILING)
         text = f"Code is compiled or loaded in a step that is past its warm-up, and {_idles(step, lost)}."
         remedy = "Compile once. Pad the sizes that change, or make them dynamic: see TORCH_LOGS=recompiles."
+        if stalls[0].what in ("Triton", "CuPy"):
+            text = (
+                f"A kernel is compiled or loaded by {stalls[0].what} on every call, and {_idles(step, lost)}."
+            )
+            remedy = "Pass the values that change as arguments, and not as constants of the kernel."
         yield Finding("compiling", text, lost, stalls[0].where, remedy)
 
 

@@ -151,10 +151,36 @@ def memory_bound_chains(step: Step) -> Iterator[Finding]:
         yield Finding("memory-bound chains", text, sum(gains.values()), place(found[0]), remedy, tuple(found))
 
 
+def _is_far(step: Step, operation: Operation) -> bool:
+    return operation.family != TRANSFER and _share(step, [operation]) < FAR and operation.us > 0
+
+
+def _is_strided(operation: Operation) -> bool:
+    """Whether its operands are not all dense along one axis, so that a warp's loads scatter."""
+    large = [
+        t
+        for t in work.tensors(operation.arguments)
+        if t.order and t.bytes > operation.bytes / operation.calls / 8
+    ]
+    innermost = {(t.order[-1] - len(t.dims), t.strides[t.order[-1]]) for t in large}
+    return operation.family == work.ELEMENTWISE and (len(innermost) > 1 or any(s > 1 for _, s in innermost))
+
+
+def strided_operands(step: Step) -> Iterator[Finding]:
+    if found := tuple(o for o in step.operations if step.on_gpu and _is_strided(o) and _is_far(step, o)):
+        strides = " and ".join(str(t.strides) for t in work.tensors(found[0].arguments) if t.dims)
+        text = (
+            f"With strides of {strides}, {_named(found[0])} makes uncoalesced accesses: "
+            f"it and its like take {duration(_time(found))}, at {_share(step, found):.0%} of the ceiling."
+        )
+        remedy = "Keep the operands dense, and in one order."
+        yield Finding("uncoalesced access", text, _gain(step, found), place(found[0]), remedy, found)
+
+
 def far_from_the_ceiling(step: Step) -> Iterator[Finding]:
     by_name: dict[str, list[Operation]] = defaultdict(list)
     for operation in step.operations:
-        if operation.family != TRANSFER and _share(step, [operation]) < FAR and operation.us:
+        if _is_far(step, operation):
             by_name[operation.name].append(operation)
     for name, found in by_name.items():
         text = (

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from slowcase.model.trace import Frame, Trace
 
 COMPILERS = re.compile(r"torch/_dynamo/convert_frame|triton/compiler/compiler|cupy/cuda/compiler")
+COMPILING_FUNCTIONS = ("compile", "_compile", "_compile_module_with_cache")  # in those files
 # The profiler cuts a path at the folder that it was imported from.
 PLUMBING = re.compile(
     r"(.*/)?(torch|triton|typing|threading|contextlib|runpy|functools|collections|importlib)\b|<"

@@ -9,7 +9,7 @@ from slowcase.racing.contender import Contender
 from slowcase.racing.staging.stage import Player, Stage
 from slowcase.timing import Clock
 
-MEMO_FACTOR, MEMO_MARGIN_NS, MEMO_TRIALS = 4, 100_000, 3
+MEMO_FACTOR, MEMO_MARGIN_NS, MEMO_TRIALS = 4, 100_000, 11
 MAX_INPUTS, DRAWS = 4, 16
 
 

@@ -1,0 +1,28 @@
+"""The pages of `profile` and `versus`: the command measures and saves, and a notebook shows what it saved."""
+
+from pathlib import Path
+from typing import Any
+
+from slowcase.files import read_json
+from slowcase.reading.quotes import plain
+from slowcase.running import batch, jobs, jupyter
+from slowcase.site import ownership
+
+TIMEOUT = 600
+
+
+def printable(text: str) -> str:
+    return "\n".join(map(plain, text.split("\n")))
+
+
+def check_is_ours(saved: Path, name: str) -> None:
+    """A recording of that name, if it exists."""
+    held = read_json(saved)
+    if saved.exists() and not (isinstance(held, dict) and held.get("name") == name):
+        raise ownership.not_ours(saved)
+
+
+def write(notebook: Path, parameters: dict[str, Any], page: str, out: Path) -> int:
+    limits = jupyter.Limits(TIMEOUT, TIMEOUT)
+    job = jobs.Job(notebook, out.resolve(), parameters, page, out.resolve(), limits, secondary=True)
+    return batch.run([job], out, resume=False, sweep=None, cluster=None)

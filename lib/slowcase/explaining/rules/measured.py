@@ -1,0 +1,169 @@
+"""Rules about what a kernel's warps were counted doing. Each turns its count into an SM's cycles."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from slowcase.explaining.finding import Finding
+from slowcase.explaining.gap import Pair
+from slowcase.model.launches import Launches
+
+Counts = dict[str, float]
+# From the table of arithmetic throughput in NVIDIA's CUDA programming guide, by compute capability.
+FP64_LANES, OTHER_FP64_LANES, CONVERSION_LANES = {70: 32, 80: 32, 90: 64, 100: 64}, 2, 16
+FP64_A_DIVISION = 20  # instructions
+DIVISION_CYCLES, WIDE_DIVISION_CYCLES = 6, 20
+INSTRUCTIONS_A_CYCLE = 2  # of the four that an SM could issue
+STORE_CYCLES = 2  # a sector that is partly written must be merged
+ATOMIC_CYCLES = 4  # between two atomics on one address
+
+
+class Symptom(NamedTuple):
+    kind: str
+    label: str  # of its row in the table
+    figure: Callable[[Counts], float]
+    least: float  # of the figure, for a finding
+    cycles: Callable[[Counts, dict[str, int]], dict[str, float]]  # that it wastes on all the SMs, by count
+    sentence: str
+    remedy: str
+
+
+def _sum(counts: Counts, *names: str) -> float:
+    return sum(counts.get(name, 0) for name in names)
+
+
+def _share(counts: Counts, part: float, *whole: str) -> float:
+    return part / (_sum(counts, *whole) or 1)
+
+
+def _sectors(counts: Counts) -> float:
+    return _share(counts, _sum(counts, "load_sectors", "store_sectors"), "load_requests", "store_requests")
+
+
+def _unused_sectors(counts: Counts) -> float:
+    return 100 * _share(counts, _sum(counts, "load_waste", "store_waste"), "load_sectors", "store_sectors")
+
+
+def _ways(name: str) -> Callable[[Counts], float]:
+    return lambda counts: _share(
+        counts, _sum(counts, f"{name}_conflicts", f"{name}_passes"), f"{name}_passes"
+    )
+
+
+def _percent(*names: str) -> Callable[[Counts], float]:
+    return lambda counts: 100 * _share(counts, _sum(counts, *names), "instructions")
+
+
+def _at(**cycles: float) -> Callable[[Counts, dict[str, int]], dict[str, float]]:
+    return lambda counts, _: {name: each * counts.get(name, 0) for name, each in cycles.items()}
+
+
+def _fp64_cycles(counts: Counts, limits: dict[str, int]) -> dict[str, float]:
+    lanes = FP64_LANES.get(limits["capability"], OTHER_FP64_LANES)
+    each, conversion = 32 / lanes, 32 / min(lanes, CONVERSION_LANES)
+    return _at(fp64s=each, fp64_conversions=conversion, fp64_divisions=FP64_A_DIVISION * each)(counts, limits)
+
+
+SYMPTOMS = (
+    Symptom(
+        "uncoalesced access",
+        "needless sectors (%)",
+        _unused_sectors,
+        30,
+        _at(load_waste=1, store_waste=STORE_CYCLES),
+        "has uncoalesced global accesses: {figure} of the 32-byte sectors that it touches are needless, "
+        "at {sectors:.1f} sectors a request",
+        "Let neighbouring threads take neighbouring addresses, through a tile in shared memory if need be.",
+    ),
+    Symptom(
+        "bank conflicts",
+        "ways a shared access",
+        _ways("shared"),
+        1.25,
+        _at(shared_conflicts=1),
+        "has bank conflicts: an access to shared memory takes {figure} passes where one would do",
+        "Pad the rows of the shared array by one access, or swizzle them.",
+    ),
+    Symptom(
+        "contended atomics",
+        "atomics on one address",
+        lambda counts: counts.get("hottest_atomics", 0),
+        64,
+        lambda counts, limits: _at(hottest_atomics=ATOMIC_CYCLES * limits["sms"])(counts, limits),
+        "has contended atomics: about {figure} in a launch go to one global address, and take turns",
+        "Add up within the warp or block first, or in private copies, and then add once.",
+    ),
+    Symptom(
+        "contended atomics",
+        "ways a shared atomic",
+        _ways("shared_atomic"),
+        4,
+        _at(shared_atomic_conflicts=ATOMIC_CYCLES),
+        "has contended atomics in shared memory: a warp's take {figure} turns",
+        "Add up within the warp first, or give the lanes private copies.",
+    ),
+    Symptom(
+        "fp64",
+        "fp64 instructions (%)",
+        _percent("fp64s", "fp64_conversions", "fp64_divisions"),
+        1,
+        _fp64_cycles,
+        "computes in fp64, in {figure} of the instructions that it runs",
+        "If that is by accident, write float constants (0.1f), and call float functions (sqrtf).",
+    ),
+    Symptom(
+        "integer division",
+        "integer divisions (%)",
+        _percent("divisions", "wide_divisions"),
+        0.5,
+        _at(divisions=DIVISION_CYCLES, wide_divisions=WIDE_DIVISION_CYCLES),
+        "does integer division by a variable, which has no instruction, in {figure} of the PTX that it runs",
+        "Make the divisor a constant, or multiply by its inverse; or index by a grid of more axes.",
+    ),
+    Symptom(
+        "divergence",
+        "idle lanes (%)",
+        _percent("idle_instructions"),
+        25,
+        _at(idle_instructions=1 / INSTRUCTIONS_A_CYCLE),
+        "has divergence: while its warps run, {figure} of their lanes are idle",
+        "Give the threads of a warp the same branch and as many turns, by sorting or regrouping the work.",
+    ),
+)
+
+
+def _shown(symptom: Symptom, counts: Counts) -> str:
+    figure = symptom.figure(counts)
+    return f"{figure:,.0f}" if figure >= 100 else f"{figure:.1f}"
+
+
+def rows(kernel: Launches) -> dict[str, str]:
+    """For the table: every figure that a sentence may quote."""
+    if not (counts := kernel.get("counts")):
+        return {}
+    found = {symptom.label: _shown(symptom, counts) for symptom in SYMPTOMS if symptom.figure(counts)}
+    return {"sectors a request": f"{_sectors(counts):.1f}"} | found
+
+
+def _wasted_us(symptom: Symptom, kernel: Launches | None, limits: dict[str, int]) -> float:
+    if not (kernel and (counts := kernel.get("counts"))):
+        return 0.0
+    cycles = kernel["count"] * sum(symptom.cycles(counts, limits).values())
+    return cycles / min(limits["sms"], kernel["blocks"]) / limits["mhz"]
+
+
+def findings(pair: Pair) -> Iterator[Finding]:
+    counts, theirs = pair.kernel.get("counts"), pair.rival and pair.rival.get("counts")
+    for symptom in SYMPTOMS if counts else ():
+        assert counts
+        is_meant = pair.wants_fp64 or (pair.is_alone and "fp64_conversions" not in counts)
+        if symptom.figure(counts) < symptom.least or (symptom.kind == "fp64" and is_meant):
+            continue
+        unit = "%" * symptom.label.endswith("(%)")
+        text = symptom.sentence.format(figure=_shown(symptom, counts) + unit, sectors=_sectors(counts))
+        if theirs:
+            figure = _shown(symptom, theirs) + unit if symptom.figure(theirs) else "none"
+            text += f"; {pair.rival_name} has {figure}"
+        by_count = symptom.cycles(counts, pair.limits)
+        where = pair.kernel.get("lines", {}).get(max(by_count, key=by_count.__getitem__), "")
+        wasted = _wasted_us(symptom, pair.kernel, pair.limits) - _wasted_us(symptom, pair.rival, pair.limits)
+        yield Finding(symptom.kind, f"{text}.", wasted, where, symptom.remedy)

@@ -42,6 +42,7 @@ def plain_wall_us(step: Step) -> float:
 
 def torchs_busy_us(step: Step) -> float:
     """The mean of two steps, by torch's own table."""
+    time.sleep(1)  # a profile traces a card that has rested, and not one at its power limit
     with torch.profiler.profile() as profile:
         for _ in range(2):
             step()
@@ -98,7 +99,7 @@ def verified(name: str) -> Row:
     return {
         "torch.compile": compiled,
         "best": best,
-        "met": best >= compiled,
+        "met": bool(best >= compiled),
         "remedies": json.loads(table.to_json(orient="records")),
     }
 

@@ -64,7 +64,8 @@ class Watch:
     @contextmanager
     def followed(self, running: FrameType | None = None) -> Iterator[None]:
         self._follower = lines.Follower()
-        with tracer.recording(gpu=False, operators=True) as trace:
+        # With the GPU, if there is one: only then is CUPTI detached afterwards, and the host as fast again.
+        with tracer.recording(gpu=torch.cuda.is_initialized(), operators=True) as trace:
             torch_internals.mark(EDGE)
             with self._follower.following(running):
                 yield

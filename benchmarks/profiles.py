@@ -61,8 +61,8 @@ def shares(profile: Any) -> list[tuple[str, float]]:
 
 
 def fault(kind: str) -> Row:
-    found = shares(sc.profile(planted.FAULTS[kind]()))
-    return {"findings": found, "met": bool(found) and found[0][0] == kind}
+    found = shares(profile := sc.profile(planted.FAULTS[kind]()))
+    return {"findings": found, "idle_us": profile.idle, "met": bool(found) and found[0][0] == kind}
 
 
 def clean(make: Callable[[], Step]) -> Row:

@@ -34,6 +34,20 @@ def test_counters_give_the_real_traffic():
     assert table["one"]["stalls"].startswith("long_scoreboard")
 
 
+@pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
+def test_counters_become_a_cause_where_there_is_no_ptx():
+    def inputs():
+        x = torch.randn(4096, 4096, device="cuda")
+        return x, x.T.contiguous()
+
+    contenders = {"rows": lambda x, t: t.roll(1, 0), "columns": lambda x, t: torch.cat([x.T[-1:], x.T[:-1]])}
+    found = sc.race(contenders, inputs, budget=0.05).explain(counters=True)
+    print(found)
+    assert float(found.table["columns"]["kernel 1: sectors a request"]) > 12
+    assert float(found.table["rows"]["kernel 1: sectors a request"]) < 5
+    assert "uncoalesced access" in [cause.kind for cause in found.causes]
+
+
 def test_the_template_runs_live(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cli.main(["new", "mine"]) == cli.main(["record", "mine.ipynb", "--label", "here"]) == 0

@@ -21,7 +21,7 @@ REFUSED = {
     r"barrier\.cluster|mapa|multimem": "clusters",
     r"su(st|red)|discard": "surfaces",
 }
-HARMLESS_CALLS = ("vprintf", "__assertfail")
+STAND_INS = {"vprintf": "ret;", "__assertfail": "exit;"}  # the bodies that the copy gives these
 BLOCK_NUMBER = """\
     mov.u32 block, %ctaid.z; mov.u32 other, %nctaid.y; mul.lo.u32 block, block, other;
     mov.u32 other, %ctaid.y; add.u32 block, block, other;
@@ -128,15 +128,14 @@ class _Writer:
         if not site.space:
             text += " or.b64 sc_at, sc_at, sc_shared; or.b64 sc_at, sc_at, sc_local;"
         self.sites.append(site)
-        return f"{text} {statement.guard} call slowcase_log, ({len(self.sites) - 1}, <log {logs}>, sc_at);"
+        call = f"call slowcase_log, ({len(self.sites) - 1}, sc_mask, <log {logs}>, sc_at);"
+        return f"{text} {statement.guard} activemask.b32 sc_mask; {statement.guard} {call}"
 
     def _harmless(self, statement: Statement) -> str:
         """A write to global memory is left out, and an atomic there only reads."""
         name, plain = statement.parts[0], f"{statement.opcode} {statement.operands};"
-        if name == "trap" or (name == "call" and "__assertfail" in statement.operands):
+        if name == "trap":
             return f"{statement.guard} exit;"
-        if name == "call" and "vprintf" in statement.operands:
-            return ""
         writes = name in ("st", "atom", "red") or statement.parts[:2] == ["wmma", "store"]
         if not writes or statement.space not in ("", "global"):
             return statement.text
@@ -157,7 +156,7 @@ class _Writer:
     def function(self, function: Function, threads: int) -> str:
         head = function.head
         lines = [
-            ".reg .b64 sc_at, sc_shared, sc_local; .reg .b32 sc_fuel, sc_turn, sc_lane, sc_row;",
+            ".reg .b64 sc_at, sc_shared, sc_local; .reg .b32 sc_fuel, sc_mask, sc_turn, sc_lane, sc_row;",
             f".reg .pred sc_on, sc_far, sc_near, sc_is_shared, sc_is_local; mov.u32 sc_fuel, {FUEL};",
         ]
         if function.is_kernel:  # counting takes registers, and the block must still fit
@@ -176,7 +175,8 @@ class _Writer:
                 continue
             if stretch is None:
                 self.sites.append(stretch := Site(statement.line))
-                lines.append(f"call (sc_turn), slowcase_count, ({len(self.sites) - 1});")
+                lines.append("activemask.b32 sc_mask;")
+                lines.append(f"call (sc_turn), slowcase_count, ({len(self.sites) - 1}, sc_mask);")
             stretch.mix[_kind(statement), statement.line] += statement.space != "param"
             if site := _access(statement):
                 lines.append(self._logged(statement, site))
@@ -189,7 +189,7 @@ class _Writer:
 
 def _refuse(functions: list[Function]) -> None:
     for function in functions:
-        if not function.body and function.name not in HARMLESS_CALLS:
+        if not function.body and function.name not in STAND_INS:
             raise ValueError(f"it calls {function.name}")
         if "cluster" in function.head.rpartition(")")[2]:
             raise ValueError("it uses clusters")
@@ -215,6 +215,8 @@ def counting_copy(text: str, kernel: str, blocks: int, threads: int) -> Copy:
     for piece in pieces:
         if isinstance(piece, str):
             written.append(piece)
+        elif piece.name in STAND_INS:
+            written.append(f"{piece.head.removeprefix('.extern')} {{ {STAND_INS[piece.name]} }}")
         elif not piece.body:
             written += [] if piece.is_kernel else [f"{piece.head};"]
         elif any(piece is function for function in functions):
@@ -244,5 +246,6 @@ def counting_copy(text: str, kernel: str, blocks: int, threads: int) -> Copy:
     text = re.sub(
         r"<log (\d+)>", lambda found: str(len(sites) + int(found[1]) * copy.log_rows), "\n".join(written)
     )
+    text = re.sub(rf"\b({'|'.join(STAND_INS)})\b", r"slowcase_\1", text)
     copy.text = re.sub(r"\.address_size 64", lambda found: f"{found[0]}\n{helpers}", text, count=1)
     return copy

@@ -51,7 +51,7 @@ def lead(case: Case, gap: Gap, has_counters: bool) -> str:
     text = f"The kernel {kernel['name'][:NAME_LENGTH]} holds the gap, with {duration(kernel['us'])}"
     text += f" against {duration(pair.rival['us'])}." if pair.rival else "."
     if floor := floor_us(case, gap.slow):
-        text += f" {gap.slow.name} runs at {floor / gap.slow.us:.0%} of its ceiling"
+        text += f" {gap.slow.name} runs at {floor / gap.slow.us:.1%} of its ceiling"
         text += (
             "."
             if case.flops or floor > gap.bytes / (case.peak_gbs or 1) / 1e3

@@ -15,7 +15,7 @@ from slowcase.explaining.steps.places import Places
 from slowcase.explaining.steps.summary import summarize
 from slowcase.gpu import ceilings, machine, torch_internals, tracer
 from slowcase.model.step import TRANSFER, Step
-from slowcase.model.trace import Trace
+from slowcase.model.trace import Trace, busy_time
 from slowcase.profiling import lines
 from slowcase.profiling.pace import LoaderClock, Pace
 from slowcase.racing.sampling import collector_paused
@@ -25,7 +25,7 @@ EDGE = "slowcase edge"
 REPEATED = "A profile calls it for about two seconds, so its data and its schedule must not run out."
 WARM_UP_CALLS, WARM_UP_SECONDS = 2, 0.3
 LEAST_CALLS, MOST_CALLS, SECONDS = 5, 1000, 1.0
-CPU_TRACES, SHORT_NS = 3, 3e8  # a CPU's operator takes in each time that its thread is put aside
+TRACES, SHORT_NS = 3, 3e8
 
 
 class Watch:
@@ -81,6 +81,10 @@ class Watch:
         return bool(self._followed.operators)
 
     @property
+    def busy_ns(self) -> int:
+        return busy_time(self._timed.activities)
+
+    @property
     def length_ns(self) -> int:
         """Of the timed step, less its waits for a DataLoader's workers."""
         end = max([self._span[1], *(activity.end for activity in self._timed.activities)])
@@ -122,8 +126,11 @@ def _timed(step: Callable[[], object]) -> Watch:
 
 
 def _watched(step: Callable[[], object], pace: Pace) -> Watch:
-    traces = 1 if torch.cuda.is_initialized() or pace.wall_ns > SHORT_NS else CPU_TRACES
-    watch = min((_timed(step) for _ in range(traces)), key=lambda watch: watch.length_ns)
+    watches = [_timed(step) for _ in range(1 if pace.wall_ns > SHORT_NS else TRACES)]
+    if torch.cuda.is_initialized():
+        watch = sorted(watches, key=lambda watch: watch.busy_ns)[len(watches) // 2]
+    else:  # a CPU's operator takes in each time that its thread is put aside
+        watch = min(watches, key=lambda watch: watch.length_ns)
     with watch.followed():
         step()
     return watch

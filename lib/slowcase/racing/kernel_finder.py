@@ -16,6 +16,12 @@ from slowcase.racing import inspection
 from slowcase.racing.staging import arrays
 
 CUPYS = ("RawKernel", "RawModule", "ElementwiseKernel", "ReductionKernel")
+CUPYS_HEADERS = (
+    "complex.cuh",
+    "carray.cuh",
+    "atomics.cuh",
+    "math_constants.h",
+)  # for the code that it writes
 MOST_REBUILT = 12
 
 
@@ -41,7 +47,8 @@ def _cupy_sources(kernel: Any, symbol: str) -> Iterator[tuple[str, tuple[str, ..
             yield kernel.code, kernel.options, kernel.name_expressions
     elif symbol.startswith(kernel.name):
         options = getattr(kernel, "options", None) or getattr(kernel, "kwargs", {}).get("options", ())
-        yield from ((code, options, None) for code in kernel.cached_codes.values())
+        headers = "".join(f"#include <cupy/{header}>\n" for header in CUPYS_HEADERS)
+        yield from ((f"{headers}#line 1\n{code}", options, None) for code in kernel.cached_codes.values())
 
 
 def _as_cupy_builds(source: str, options: tuple[str, ...], templates: Any, arch: str) -> bytes:

@@ -112,13 +112,13 @@ def _in_kernels(gap: Gap, kinds: Callable[[str], bool]) -> Iterator[Cause]:
 
 
 Rule = Callable[[Gap], Iterable[Cause]]
-UNEQUAL: Sequence[Rule] = (rivals.on_the_host, rivals.unequal_precision, rivals.served_by_the_cache)
+UNEQUAL: Sequence[Rule] = (rivals.on_the_host, rivals.unequal_precision)
 LIKELY = ("low occupancy", "narrow loads")
 RULES: Sequence[Sequence[Rule]] = (
     (beyond_the_rival, rivals.hidden_copy),
     (partial(_in_kernels, kinds=lambda kind: kind not in LIKELY),),
     (rivals.more_passes, partial(beyond_the_rival, general=True)),
-    (partial(_in_kernels, kinds=lambda kind: kind in LIKELY),),
+    (rivals.served_by_the_cache, partial(_in_kernels, kinds=lambda kind: kind in LIKELY)),
 )
 
 

@@ -11,7 +11,7 @@ from slowcase.explaining.rules.operators import names_tensor_cores
 from slowcase.model.launches import Launches
 
 MANY_DUPLICATES = 32
-SERIAL_US, ATOMIC_US = 0.2, 0.01  # for each duplicate: a round trip to memory, or a turn in the cache
+SERIAL_US, ATOMIC_US = 1.0, 0.01  # for each duplicate: two trips to memory, or a turn in the cache
 LEAST_SHARES = {"fp64": 0.01, "division": 0.2, "rearranging": 0.15}  # of the instructions
 NAMED_FP64 = r"float64|\bdouble\b|dgemm|_f64|d884"
 

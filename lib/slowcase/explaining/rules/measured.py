@@ -12,7 +12,7 @@ Counts = dict[str, float]
 FP64_LANES, OTHER_FP64_LANES, CONVERSION_LANES = {70: 32, 80: 32, 90: 64, 100: 64}, 2, 16
 FP64_A_DIVISION = 20  # instructions
 DIVISION_CYCLES, WIDE_DIVISION_CYCLES = 6, 20
-INSTRUCTIONS_A_CYCLE = 2  # of the four that an SM could issue
+INSTRUCTIONS_A_CYCLE = 4
 STORE_CYCLES = 2  # a sector that is partly written must be merged
 ATOMIC_CYCLES = 4  # between two atomics on one address
 

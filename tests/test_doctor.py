@@ -103,7 +103,7 @@ def test_a_torch_with_no_code_for_the_card_replays(monkeypatch):
 
 def test_cuobjdumps_own_complaint_is_shown(tmp_path, monkeypatch):
     tool(tmp_path, "cuobjdump", "echo \"Value 'SM121' is not defined\" >&2; exit 1")
-    monkeypatch.setattr(nvidia, "_cuobjdumps", lambda: [tmp_path / "cuobjdump"])
+    monkeypatch.setattr(nvidia, "_copies_of", lambda name: [tmp_path / "cuobjdump"])
     with pytest.raises(MissingTool, match="too old for it: Value 'SM121' is not defined"):
         nvidia.read(b"", "kernel")
 

@@ -1,6 +1,7 @@
-"""data/causes.json is from benchmarks/causes.py on an H200; data/traces.json has two of its raw traces."""
+"""data/causes is from benchmarks/causes.py on a GPU; data/traces.json has two of its raw traces."""
 
 import json
+import re
 from pathlib import Path
 
 import cupy
@@ -14,16 +15,23 @@ from slowcase.errors import MissingTool, UsageError
 from slowcase.explaining import facts, rules
 from slowcase.explaining.explanation import explain
 from slowcase.model import chrome
-from slowcase.model.measurements import Case
+from slowcase.model.measurements import Case, Entry
 from slowcase.racing import ncu
 from slowcase.racing.kernel_finder import KernelFinder
+from slowcase.results.result import Result
 
 DATA = Path(__file__).with_name("data")
-NAMES = [trial["name"] for trial in json.loads((DATA / "causes.json").read_text())]
+TRIALS = {
+    f"{path.stem}: {trial['name']}": json.dumps(trial)
+    for path in sorted(DATA.glob("causes/*.json"))
+    for trial in json.loads(path.read_text())
+}
+PLANTED = [name for name in TRIALS if name.startswith("planted")]
+NAMES = [name for name in TRIALS if not name.startswith("public")]
 
 
 def load(name):
-    return next(trial for trial in json.loads((DATA / "causes.json").read_text()) if trial["name"] == name)
+    return json.loads(TRIALS[name if ":" in name else f"planted: {name}"])
 
 
 def explained(trial, names=("slow", "fast")):
@@ -41,13 +49,13 @@ def test_the_right_cause_comes_first_and_none_between_equals(name):
     assert ("No cause found." in repr(explained(trial))) == (trial["cause"] is None)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", PLANTED)
 def test_the_faster_side_is_not_blamed_even_when_it_loses(name, monkeypatch):
     trial, asked = load(name), []
     trial["evidence"]["profiles"].reverse()
     assert explained(trial, ("fast", "slow")).causes == []
     # With longer kernel times it reaches the rules, which must not find the other's fault in it.
-    monkeypatch.setattr(rules, "RULES", (*rules.RULES, lambda gap: asked.append(gap) or ()))
+    monkeypatch.setattr(rules, "UNEQUAL", (*rules.UNEQUAL, lambda gap: asked.append(gap) or ()))
     entries = trial["case"]["entries"]
     entries["fast"]["time_ns"] = [2 * ns for ns in entries["slow"]["time_ns"]]
     if not Case.from_json(trial["case"]).entries["slow"].held:
@@ -58,7 +66,7 @@ def test_the_faster_side_is_not_blamed_even_when_it_loses(name, monkeypatch):
 
 
 # That trial sets cuBLAS against itself, and a library's kernel is known only by its name.
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "fp32 units"])
+@pytest.mark.parametrize("name", [name for name in PLANTED if "fp32 units" not in name])
 def test_no_rule_needs_the_names_of_our_kernels(name):
     trial = load(name)
     for profile in trial["evidence"]["profiles"]:
@@ -74,9 +82,10 @@ def test_with_its_evidence_taken_away_a_gap_has_no_cause():
 
 
 @pytest.mark.parametrize(
-    ("extra_host_us", "kinds"), [(60, ["last wave", "launch-bound"]), (2000, ["launch-bound", "last wave"])]
+    ("extra_host_us", "kinds"),
+    [(0, ["last wave"]), (200, ["launch-bound", "last wave"]), (2000, ["host code", "last wave"])],
 )
-def test_a_slow_host_comes_first_only_where_it_outweighs_the_kernels(extra_host_us, kinds):
+def test_a_slow_host_comes_first_where_it_outweighs_the_kernels(extra_host_us, kinds):
     trial = load("mi300x_gemm")
     slow = trial["case"]["entries"]["slow"]
     for times in ("host_ns", "end_to_end_ns"):
@@ -138,7 +147,7 @@ def test_counters_are_summed_for_each_contender_or_refused_clearly(monkeypatch):
     rows += [(4, "spin_kernel", "dram__bytes.sum", 9), (5, "k", "dram__bytes.sum", "n/a")]
     first, second, third = ncu.from_report("\n".join(",".join(f'"{cell}"' for cell in row) for row in rows))
     assert (first, second["dram_bytes"]) == (
-        {"dram_bytes": 2000, "stalls": {"barrier": 0.75, "wait": 0.25}},
+        {"kernels": {"k": {}}, "dram_bytes": 2000, "stalls": {"barrier": 0.75, "wait": 0.25}},
         7,
     )
     assert third["dram_bytes"] is None
@@ -155,7 +164,7 @@ def test_on_a_cpu_it_finds_unequal_precision_and_writes_a_comment():
 
     contenders = {"careful": careful, "rough | @all": lambda x: x.sqrt().bfloat16().float()}
     result = sc.race(contenders, lambda: torch.rand(20_000), tolerance=0.02, budget=0.05)
-    assert [cause.kind for cause in result.explain().causes] == ["unequal precision"]
+    assert result.explain().causes[0].kind == "unequal precision"
     comment = result.markdown()
     assert all(
         part in comment
@@ -170,8 +179,69 @@ def test_on_a_cpu_it_finds_unequal_precision_and_writes_a_comment():
 def test_without_a_reference_another_order_of_adding_is_no_cause():
     rng = np.random.default_rng(0)
     result = sc.race({"loop": sum, "numpy": np.sum}, lambda: rng.random(100_000), budget=0.05)
-    assert result.explain().sentences == ["No cause found. On a CPU, only precision is compared."]
+    assert (
+        result.explain().sentences[0].startswith("No cause found. Little of loop's extra time is in torch's")
+    )
     assert "so it is the faster one" in result.explain("numpy", over="loop").headline
+
+
+def test_on_a_cpu_the_operators_that_hold_the_gap_are_named_with_or_without_a_rival():
+    contenders = {"sorting": lambda x: x.sort().values[:, -1], "amax": lambda x: x.amax(1)}
+    for names, said in (
+        (contenders, "hold the gap are aten::sort"),
+        (["sorting"], "hold the time are aten::sort"),
+    ):
+        result = sc.race(
+            {name: contenders[name] for name in names}, lambda: torch.randn(300, 300), budget=0.05
+        )
+        assert said in repr(result.explain())
+
+
+def test_the_case_with_the_clearest_gap_is_explained_and_not_the_noisiest():
+    def case(name, slow):
+        entries = {"slow": slow, "fast": [1000] * len(slow)}
+        timed = {
+            who: Entry(timer="wall", time_ns=ns, host_ns=ns, end_to_end_ns=ns) for who, ns in entries.items()
+        }
+        return Case({"kind": name}, timed, "cold")
+
+    cases = [case("noisy", [900, 950, 5000, 6000, 7000, 9000]), case("clear", [2000] * 6)]
+    assert "kind=clear" in Result(cases, investigate=lambda *_: None).explain().headline
+
+
+@pytest.mark.parametrize("name", TRIALS)
+def test_each_time_in_a_sentence_fits_inside_the_call_and_each_count_is_in_the_table(name):
+    found = explained(load(name))
+    whole = float(found.table["slow"]["end to end (µs)"].replace(",", ""))
+    longest = max(whole, float(found.table["slow"]["time (µs)"].replace(",", "")))
+    for number, unit in re.findall(r"([\d,.]+) (µs|ms|s)\b", " ".join(found.ranked())):
+        assert float(number.replace(",", "")) * {"µs": 1, "ms": 1e3, "s": 1e6}[unit] <= 1.01 * longest + 0.5
+    assert [cause.us for cause in found.causes] == sorted((cause.us for cause in found.causes), reverse=True)
+    for cause in (cause for cause in found.causes if ", the kernel " in cause.text):
+        assert cause.remedy
+        evidence = cause.text.partition(", the kernel ")[2]
+        for figure in re.findall(r"(?<![\w.<])(?:\d+\.\d|\d+,[\d,]*\d)\b", evidence):
+            assert figure in found.table.to_string(), cause.text
+
+
+@pytest.mark.parametrize(
+    "name", ["product by rows", "unpadded tile", "double constants", "one counter", "odd vocabulary"]
+)
+def test_one_contender_is_enough(name):
+    trial = load(f"known: {name}")
+    case, (slow, fast) = Case.from_json(trial["case"]), trial["evidence"]["profiles"]
+    assert explain(case, ["slow"], trial["evidence"] | {"profiles": [slow]}).causes[0].kind == trial["cause"]
+    mended = explain(case, ["fast"], trial["evidence"] | {"profiles": [fast]})
+    assert trial["cause"] not in [cause.kind for cause in mended.causes] or name == "one counter"
+
+
+def test_with_no_cause_it_says_which_kernel_holds_the_gap_and_what_to_measure_next():
+    trial = load("known: unpadded tile")
+    for profile in trial["evidence"]["profiles"]:
+        del profile["kernels"][0]["counts"]
+        profile["kernels"][0]["unmeasured"] = "it uses TMA"
+    (said,) = explained(trial).sentences
+    assert re.search("kernel holds the gap, with .* of its ceiling.* since it uses TMA.* counters=True", said)
 
 
 def test_a_gap_with_no_recorded_evidence_says_so():

@@ -39,7 +39,7 @@ MACHINES = {
     "shared memory bus": (RTX_4090._replace(name="integrated GPU", gbs=0), ()),
 }
 REAL_PROBES = ("peer versions", "sass", "widths", "in flight", "atomics", "options", "tiles")
-UNCALLED_PROBES = ("profile", "verify", "explain")  # which need a real trace
+UNCALLED_PROBES = ("profile", "verify", "explain", "versus")  # which need a real trace
 
 
 def _nearest(entries, key, wanted):

@@ -8,7 +8,7 @@ import numpy as np
 
 from slowcase.assembly.instrumenting import IS_LOCAL, IS_SHARED, Copy, Site
 
-SECTOR, LINE, BANKS, WARP = 32, 128, 32, 32
+SECTOR, PASS_BYTES, BANKS, WARP = 32, 128, 32, 32
 ADDRESS = IS_LOCAL - 1
 
 
@@ -33,10 +33,9 @@ def _requests(site: Site, log: np.ndarray, bits: int) -> Iterator[Request]:
             yield Request(space, lanes, mark >> 56, weight / total)
 
 
-def sectors(addresses: list[int], width: int) -> tuple[int, int, int]:
-    """The sectors that a request touches, those that its bytes would fill, and its cache lines."""
-    touched, lines = ({address // size for address in addresses} for size in (SECTOR, LINE))
-    return len(touched), -(-len(set(addresses)) * width // SECTOR), len(lines)
+def sectors(addresses: list[int], width: int) -> tuple[int, int]:
+    """The sectors that a request touches, and those that its bytes would fill."""
+    return len({address // SECTOR for address in addresses}), -(-len(set(addresses)) * width // SECTOR)
 
 
 def wavefronts(lanes: dict[int, int], width: int, is_atomic: bool = False) -> tuple[int, int]:
@@ -46,7 +45,7 @@ def wavefronts(lanes: dict[int, int], width: int, is_atomic: bool = False) -> tu
     """
     groups = defaultdict(list)
     for lane, address in lanes.items():
-        groups[lane // min(WARP, LINE // width)].append(address // 4)
+        groups[lane // min(WARP, PASS_BYTES // width)].append(address // 4)
     ways = [
         Counter(word % BANKS for word in (words if is_atomic else set(words))) for words in groups.values()
     ]
@@ -87,11 +86,10 @@ class Tally:
                 self._hits[address][request.block] += warps
                 self._atomics_at[address] = site.line
         else:
-            touched, needed, lines = sectors(addresses, site.width)
+            touched, needed = sectors(addresses, site.width)
             self._add(f"{site.kind}_requests", site.line, warps)
             self._add(f"{site.kind}_sectors", site.line, warps * touched)
             self._add(f"{site.kind}_waste", site.line, warps * max(0, touched - needed))
-            self._add(f"{site.kind}_lines", site.line, warps * lines)
 
     def _hottest(self) -> tuple[float, int]:
         """Only an address that many blocks hit is hit by those that did not run. A few hits are chance."""

@@ -13,7 +13,7 @@ from slowcase import cli
 from slowcase.casebook import catalog, recording
 from slowcase.site import index
 
-CLAIMS = {"mi300x_gemm": 15, "pic_sheath": 9, "sgemm_placement": 12, "thrust_transform": 10, "torch_cat": 13}
+CLAIMS = {"mi300x_gemm": 15, "pic_sheath": 9, "sgemm_placement": 12, "thrust_transform": 11, "torch_cat": 13}
 # Each claim that is false on a card, and words from the explanation that must follow it.
 FALSE_ON = {
     "h200": {

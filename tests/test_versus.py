@@ -45,9 +45,10 @@ def last_line(capsys):
     return capsys.readouterr().out.splitlines()[-1]
 
 
-def sleepers(seconds):
-    found = psutil.process_iter(["cmdline", "status"])
-    return [p for p in found if p.info["cmdline"] == ["sleep", seconds] and p.info["status"] != "zombie"]
+def sleepers():
+    """Of this test, and not of one beside it."""
+    found = psutil.process_iter(["cmdline", "cwd"])
+    return [p for p in found if p.info == {"cmdline": ["sleep", "77"], "cwd": str(Path.cwd())}]
 
 
 def test_the_trace_has_every_process_of_a_command_on_one_clock(program):
@@ -120,28 +121,28 @@ def test_the_slower_new_command_is_a_regression_and_the_faster_is_not(capsys):
         ("echo oops >&2; exit 3", "B ended with status 3: oops"),
         ("kill -SEGV $$", "B was killed by signal 11"),
         ("test ! -e ran && touch ran", "B ended with status 1"),
-        ("setsid sleep 71.5 & sleep 71.5", "B was stopped after 1 s"),
+        ("setsid sleep 77 & sleep 77", "B was stopped after 1 s"),
     ],
 )
 def test_a_command_that_fails_is_never_the_faster(line, said, capsys):
     assert cli.main(["versus", "sleep 0.01", line, "--timeout", "1"]) == 1
     printed = capsys.readouterr().out
-    assert said in printed and "faster" not in printed and not sleepers("71.5")
+    assert said in printed and "faster" not in printed and not sleepers()
     assert cli.main(["compare", "reports/versus-a.json", "reports/versus-b.json"]) == 1
     assert cli.main(["versus", line, "true", "--timeout", "1"]) == 2
 
 
 def test_work_left_in_the_background_is_stopped_and_named():
-    assert "B left processes running" in repr(Versus(measure(["true", "setsid sleep 72.5 & sleep 0.05"])))
-    assert not sleepers("72.5")
+    assert "B left processes running" in repr(Versus(measure(["true", "setsid sleep 77 & sleep 0.05"])))
+    assert not sleepers()
 
 
 def test_being_told_to_end_leaves_no_process():
-    with subprocess.Popen([sys.executable, "-m", "slowcase", "versus", "sleep 73.5", "true"]) as process:
-        while not sleepers("73.5") and process.poll() is None:
+    with subprocess.Popen([sys.executable, "-m", "slowcase", "versus", "sleep 77", "true"]) as process:
+        while not sleepers() and process.poll() is None:
             time.sleep(0.05)
         process.send_signal(signal.SIGTERM)
-    assert (process.returncode, sleepers("73.5")) == (130, [])
+    assert (process.returncode, sleepers()) == (130, [])
 
 
 @pytest.mark.parametrize(

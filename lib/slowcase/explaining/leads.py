@@ -32,6 +32,8 @@ def holders(gap: Gap) -> list[str]:
 
 
 def on_a_cpu(gap: Gap) -> str:
+    if "operations" not in gap.slow.profile:  # as in a recording of format 1
+        return "On a CPU, only precision is compared."
     ours, theirs, names = by_operator(gap.slow), by_operator(gap.fast), holders(gap)
     if sum(ours[name] - theirs[name] for name in names) < gap.whole_us / 4:
         return f"Little of {gap.slow.name}'s extra time is in torch's operators: try a profiler for Python."

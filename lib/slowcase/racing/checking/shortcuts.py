@@ -1,5 +1,6 @@
 """Contenders whose answers pass, but that do not do the work."""
 
+import time
 from collections.abc import Sequence
 
 import torch
@@ -26,6 +27,7 @@ def catch_memos(contenders: Sequence[Contender], stage: Stage, clock: Clock, cha
     for _ in range(MEMO_TRIALS):
         if suspects:
             stage.renew()
+            time.sleep(0.001)  # on a busy host, renewing can use up this thread's turn just before the call
             suspects = [contender for contender in suspects if slow_at_first(contender)]
     for contender in suspects:
         contender.disqualify("wrong", "a cached answer: it is fast only on values that it has seen before")

@@ -42,7 +42,7 @@ def launcher(body, before=""):
             "__shared__ float s[2048]; s[threadIdx.x] = x[i]; __syncthreads(); x[i] = s[threadIdx.x * 8];",
             {"shared_passes": 2, "shared_conflicts": 7},
         ),
-        ("atomicAdd(x + lane % 2, 1.f);", {"atomics": 32, "hottest_atomics": 16}),
+        ("atomicAdd(x + lane % 2, 1.f);", {"atomics": 32, "repeated_atomics": 30, "hottest_atomics": 16}),
         ("atomicAdd(x + i, 1.f);", {"atomics": 32, "hottest_atomics": 0}),
         ("x[i] = x[i] * 0.1 + i % n;", {"fp64s": 1, "divisions": 1}),
         (
@@ -88,12 +88,13 @@ def test_each_kind_of_kernel_has_its_code_read_and_the_closed_ones_have_not():
     template = cupy.RawModule(code=source, name_expressions=["twice<float>"]).get_function("twice<float>")
     measured = [
         lambda x: elementwise(cupy.asarray(x)),
-        lambda x: reduction(cupy.asarray(x)),
         lambda x: template((1,), (32,), (cupy.asarray(x),)),
         torch.compile(lambda x: x.sin() + 1),
     ]
-    assert [longest(function).get("unmeasured") for function in measured] == [None] * 4
-    for kernel in map(longest, [torch.neg, lambda x: cupy.asarray(x) + 1]):
+    assert [longest(function).get("unmeasured") for function in measured] == [None] * 3
+    for kernel in map(
+        longest, [torch.neg, lambda x: cupy.asarray(x) + 1, lambda x: reduction(cupy.asarray(x))]
+    ):
         assert (bool(kernel["code"]["loads"]), "no PTX" in kernel["unmeasured"]) == (True, True)
     closed = longest(lambda x: x.view(1024, -1) @ x.view(1024, -1))
     assert (closed["code"], closed["unmeasured"]) == (None, "it is NVIDIA's closed code")

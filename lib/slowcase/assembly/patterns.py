@@ -81,6 +81,7 @@ class Tally:
             self._add(f"{name}_conflicts", site.line, warps * (made - least))
         elif site.kind == "atomic":
             self._add("atomics", site.line, warps * len(addresses))
+            self._add("repeated_atomics", site.line, warps * (len(addresses) - len(set(addresses))))
             self._seen.update(addresses)
             for address in addresses:
                 self._hits[address][request.block] += warps

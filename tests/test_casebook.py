@@ -21,11 +21,12 @@ FALSE_ON = {
     },
     "h100": {
         "No size is under 0.93 of cuBLAS.": "Size 2176 runs at 0.857x",
-        "The hint is not paid for by the kernels that follow.": "the sequence ends 0.4% behind",
+        "The hint is not paid for by the kernels that follow.": "the sequence ends 0.1% behind",
         "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": "it reaches 0.864",
         "On the smaller ones it is within 0.5 µs or 3% of torch.": "further behind on 2 of 120",
     },
 }
+UNTRIED_ON = {"h200": "From the two executables", "h100": "On the same card"}
 
 
 def replay(name, out, *arguments):
@@ -90,7 +91,7 @@ def test_each_claim_holds_on_our_recordings_or_is_explained(investigation, label
             assert holds is False
             assert explanation in page
         else:
-            assert holds is (None if label == "h100" and claim.startswith("On the same card") else True)
+            assert holds is (None if claim.startswith(UNTRIED_ON[label]) else True)
     assert summary["provenance"].startswith(f"Replayed from a recording made on NVIDIA {label.upper()}")
     assert "<img" in summary["answer"]
     assert not re.search(

@@ -27,7 +27,9 @@ TRIALS = {
     for trial in json.loads(path.read_text())
 }
 PLANTED = [name for name in TRIALS if name.startswith("planted")]
-NAMES = [name for name in TRIALS if not name.startswith("public")]
+# Both sides run the same 32-bit divisions there, and the slower one tests first whether 64 bits are needed.
+MISSED = "public: wide pooling indices"
+NAMES = [name for name in TRIALS if name != MISSED]
 
 
 def load(name):
@@ -47,6 +49,20 @@ def test_the_right_cause_comes_first_and_none_between_equals(name):
     trial = load(name)
     assert first_cause(trial) == trial["cause"]
     assert ("No cause found." in repr(explained(trial))) == (trial["cause"] is None)
+
+
+def test_the_one_miss_names_no_cause_and_gives_a_lead():
+    (said,) = explained(load(MISSED)).sentences
+    assert re.match("No cause found. The kernel pool .* 49,642,496 PTX instructions against 21,630,976", said)
+
+
+@pytest.mark.parametrize(
+    "change", [{"shared_bytes": 4096}, {"shared_bytes": 8192}, {"blocks": 20_000}, {"code": None}]
+)
+def test_padding_is_inferred_only_from_a_rival_that_differs_in_little_else(change):
+    trial = load("public: power of two elements")
+    trial["evidence"]["profiles"][1]["kernels"][0] |= change
+    assert first_cause(trial) is None
 
 
 @pytest.mark.parametrize("name", PLANTED)
@@ -236,7 +252,7 @@ def test_one_contender_is_enough(name):
 
 
 def test_with_no_cause_it_says_which_kernel_holds_the_gap_and_what_to_measure_next():
-    trial = load("known: unpadded tile")
+    trial = load("known: product by rows")
     for profile in trial["evidence"]["profiles"]:
         del profile["kernels"][0]["counts"]
         profile["kernels"][0]["unmeasured"] = "it uses TMA"

@@ -169,7 +169,9 @@ class Gap:
                 allowed *= kernel["count"] / twin["count"]
             facts = {
                 "of_peak": (self.of_peak(self.slow), math.nan if self.is_alone else self.of_peak(self.fast)),
-                "wants_fp64": self.is_alone and self.slow.profile.get("has_fp64_inputs", False),
+                # Only a rival's code can show that fp64 inputs need no fp64 arithmetic.
+                "wants_fp64": self.slow.profile.get("has_fp64_inputs", False)
+                and not (rival and rival["code"]),
                 "duplicates": [side.profile.get("duplicates") for side in (self.slow, self.fast)],
             }
             beyond = min(self.kernel_us, max(0.0, kernel["us"] - allowed))

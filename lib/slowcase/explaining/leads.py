@@ -8,6 +8,7 @@ from slowcase.explaining.rules import NAME_LENGTH
 from slowcase.model.measurements import Case
 
 MOST_OPERATORS = 3
+MORE_INSTRUCTIONS = 1.5
 
 
 def floor_us(case: Case, side: Side) -> float:
@@ -59,6 +60,11 @@ def lead(case: Case, gap: Gap, has_counters: bool) -> str:
             if case.flops or floor > gap.bytes / (case.peak_gbs or 1) / 1e3
             else ", if memory is what bounds it."
         )
+    ours, theirs = (
+        one.get("counts", {}).get("instructions", 0) if one else 0 for one in (kernel, pair.rival)
+    )
+    if theirs and ours > MORE_INSTRUCTIONS * theirs:
+        text += f" It runs {ours:,.0f} PTX instructions against {theirs:,.0f}."
     if reason := kernel.get("unmeasured"):
         text += f" Its accesses were not measured, since {reason}."
     if has_counters:

@@ -33,7 +33,7 @@ KernelRule = Callable[[Pair], Iterator[Finding]]
 OF_A_KERNEL: tuple[tuple[KernelRule, ...], ...] = (
     (code.rearranged_operands, code.swap_loop, measured.findings, code.duplicates, shapes.idle_sms),
     (code.no_tensor_cores, code.fp64, code.spills, code.only_atomics, code.integer_division),
-    (shapes.low_occupancy,),
+    (code.unpadded_rows, shapes.low_occupancy),
     (code.narrow_loads,),
 )
 GENERAL = ("memory-bound chains", "far from its ceiling")
@@ -48,7 +48,8 @@ def inside(pair: Pair) -> list[Finding]:
     found, left = dict[str, Finding](), pair.us
     for rules in OF_A_KERNEL if pair.us else ():
         new = [finding for rule in rules for finding in rule(pair) if finding.us >= LEAST_WEIGHT * pair.us]
-        if any(finding.kind == "rearranged operands" for finding in new):  # which has its own narrow accesses
+        # These two bring narrow accesses of their own.
+        if any(finding.kind in ("rearranged operands", "lost alignment") for finding in new):
             new = [finding for finding in new if finding.kind not in ("bank conflicts", "uncoalesced access")]
         for finding in sorted(new, key=lambda finding: -finding.us):
             text = f"The kernel {pair.kernel['name'][:NAME_LENGTH]} {finding.text}"
@@ -99,7 +100,11 @@ def beyond_the_rival(gap: Gap, general: bool = False) -> Iterator[Cause]:
             or (gap.mostly_in_kernels and (gap.is_alone or gap.slow.launches <= gap.fast.launches))
         ):
             continue  # a slow host lengthens no kernel
-        yield _as_cause(gap, finding, finding.us - sum(one.us for one in theirs if one.kind == finding.kind))
+        us = finding.us - sum(one.us for one in theirs if one.kind == finding.kind)
+        if not gap.is_alone and all(one.kind != finding.kind for one in theirs):
+            # A model may expect less than the rival shows to be possible.
+            us = max(us, sum(operation.us for operation in finding.operations) - gap.fast.us)
+        yield _as_cause(gap, finding, us)
 
 
 def _in_kernels(gap: Gap, kinds: Callable[[str], bool]) -> Iterator[Cause]:

@@ -10,7 +10,8 @@ from slowcase.explaining.gap import Pair
 from slowcase.explaining.rules.operators import names_tensor_cores
 from slowcase.model.launches import Launches
 
-MANY_DUPLICATES = 32
+MANY_DUPLICATES, MANY_SINGLE_LOADS = 32, 16
+ALIKE = 1.25  # the ratio of two sizes
 SERIAL_US, ATOMIC_US = 1.0, 0.01  # for each duplicate: two trips to memory, or a turn in the cache
 LEAST_SHARES = {"fp64": 0.01, "division": 0.2, "rearranging": 0.15}  # of the instructions
 NAMED_FP64 = r"float64|\bdouble\b|dgemm|_f64|d884"
@@ -84,8 +85,21 @@ def duplicates(pair: Pair) -> Iterator[Finding]:
         yield Finding("contended atomics", f"{text}, so that its atomics are contended.", lost, "", remedy)
 
 
+def _single_loads(kernel: Launches | None) -> int:
+    return sum(count for width, count in of(kernel).get("loads", {}).items() if width in ("1", "2", "4"))
+
+
 def rearranged_operands(pair: Pair) -> Iterator[Finding]:
-    if _stands_out(pair, "rearranging"):
+    if not _stands_out(pair, "rearranging"):
+        return
+    if (single := _single_loads(pair.kernel)) >= max(MANY_SINGLE_LOADS, 4 * _single_loads(pair.rival)):
+        text = f"feeds the tensor cores by {single} loads of single elements, as if its rows were not aligned"
+        remedy = (
+            "Pad the rows to a multiple of 16 elements, or tell the compiler what their stride divides by."
+        )
+        text += _against(pair, _single_loads(pair.rival))
+        yield Finding("lost alignment", text, pair.us, _line(pair, "rearranging"), remedy)
+    else:
         moves = f"{_count(pair.kernel, 'rearranging'):,} permutes, shuffles and moves through shared memory"
         text = f"rearranges an operand for the tensor cores, with {moves} in its main loop"
         remedy = (
@@ -160,6 +174,23 @@ def only_atomics(pair: Pair) -> Iterator[Finding]:
         yield Finding(
             "contended atomics", text, pair.us, "", "Add up within the block first, and then add once."
         )
+
+
+def unpadded_rows(pair: Pair) -> Iterator[Finding]:
+    """The same code is faster with a little more shared memory."""
+    ours, theirs = of(pair.kernel), of(pair.rival)
+    if "counts" in pair.kernel or not (pair.rival and ours.get("shared_loads") and theirs):
+        return
+    size, padded = pair.kernel["shared_bytes"], pair.rival["shared_bytes"]
+    is_alike = ours["loads"] == theirs["loads"] and pair.kernel["blocks"] == pair.rival["blocks"]
+    lengths = sorted(code["instructions"] for code in (ours, theirs))
+    if is_alike and lengths[1] <= ALIKE * lengths[0] and size < padded <= ALIKE * size:
+        text = (
+            f"seems to have bank conflicts: its accesses were not counted, but it has {size:,} B of shared "
+            f"memory where {pair.rival_name}'s, with the same loads and blocks, has {padded:,}."
+        )
+        remedy = "Pad the rows of the shared array by one access, or swizzle them."
+        yield Finding("bank conflicts", text, pair.us, "", remedy)
 
 
 def _widest_load(kernel: Launches | None) -> int:

@@ -13,7 +13,7 @@ FP64_LANES, OTHER_FP64_LANES, CONVERSION_LANES = {70: 32, 80: 32, 90: 64, 100: 6
 FP64_A_DIVISION = 20  # instructions
 DIVISION_CYCLES, WIDE_DIVISION_CYCLES = 6, 20
 INSTRUCTIONS_A_CYCLE = 4
-STORE_CYCLES = 2  # a sector that is partly written must be merged
+STORE_CYCLES = 5  # a sector that is partly written must be merged; from a naive transpose on an H100
 ATOMIC_CYCLES = 4  # between two atomics on one address
 
 
@@ -47,6 +47,11 @@ def _ways(name: str) -> Callable[[Counts], float]:
     return lambda counts: _share(
         counts, _sum(counts, f"{name}_conflicts", f"{name}_passes"), f"{name}_passes"
     )
+
+
+def _lanes_an_address(counts: Counts) -> float:
+    atomics, repeated = counts.get("atomics", 0), counts.get("repeated_atomics", 0)
+    return repeated and atomics / (atomics - repeated)
 
 
 def _percent(*names: str) -> Callable[[Counts], float]:
@@ -91,6 +96,16 @@ SYMPTOMS = (
         lambda counts, limits: _at(hottest_atomics=ATOMIC_CYCLES * limits["sms"])(counts, limits),
         "has contended atomics: about {figure} in a launch go to one global address, and take turns",
         "Add up within the warp or block first, or in private copies, and then add once.",
+    ),
+    Symptom(
+        "contended atomics",
+        "lanes an atomic's address",
+        _lanes_an_address,
+        4,
+        # At worst they all wait for one line of the cache. A sample of blocks cannot tell.
+        lambda counts, limits: _at(repeated_atomics=ATOMIC_CYCLES * limits["sms"])(counts, limits),
+        "has contended atomics: {figure} lanes of a warp go to one global address, and take turns",
+        "Add up within the warp or block first, and then add once.",
     ),
     Symptom(
         "contended atomics",
@@ -141,7 +156,8 @@ def rows(kernel: Launches) -> dict[str, str]:
     if not (counts := kernel.get("counts")):
         return {}
     found = {symptom.label: _shown(symptom, counts) for symptom in SYMPTOMS if symptom.figure(counts)}
-    return {"sectors a request": f"{_sectors(counts):.1f}"} | found
+    ran = {"PTX instructions run": f"{counts['instructions']:,.0f}"} if "instructions" in counts else {}
+    return ran | {"sectors a request": f"{_sectors(counts):.1f}"} | found
 
 
 def _wasted_us(symptom: Symptom, kernel: Launches | None, limits: dict[str, int]) -> float:

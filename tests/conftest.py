@@ -55,6 +55,29 @@ def fresh_kernels(request, monkeypatch):
         monkeypatch.setattr(local_provisioner, "launch_kernel", launcher.launch_kernel)
 
 
+@pytest.fixture(params=["python", pytest.param("native", marks=pytest.mark.slow)])
+def gpu(request, monkeypatch):
+    """An emulated one, under each launcher."""
+    import emulated_gpu
+
+    yield from emulated_gpu.install(monkeypatch, request.param == "native")
+
+
+@pytest.fixture(params=["python", "native"])
+def launcher_on_a_gpu(request, monkeypatch):
+    """With every call planned at once, so that none is quietly torch's."""
+    import emulated_gpu
+
+    from slowcase_kernels.common import calls, native
+
+    built = native.launcher()
+    monkeypatch.setattr(native, "_launcher", built if request.param == "native" else None)
+    monkeypatch.setattr(calls, "CALM_SECONDS", 0)
+    emulated_gpu.forget_plans()
+    yield
+    emulated_gpu.forget_plans()
+
+
 @pytest.fixture
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -6,7 +6,6 @@ from collections import Counter
 
 import cat_cases
 import emulator
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -15,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 
 import slowcase as sc
 from slowcase_kernels import cat
+from slowcase_kernels.common.plans import divisor
 from slowcase_kernels.concat import function, launches, layout, paths, plans
 from slowcase_kernels.concat.case import ladder, shapes
 
@@ -28,18 +28,16 @@ def test_every_output_byte_is_written_once_from_the_right_place():
     for seed in range(1500):
         tensors, dim = cat_cases.case(seed) if seed % 500 else whole_words
         want = torch.cat(tensors, dim)
-        if (plan := plans.make(tensors, dim, None)) is None:
+        if (joined := plans.join(tensors, dim, None)) is None:
             assert not want.numel()
             continue
-        assert (plan.shape, plan.strides) == (want.shape, want.stride()), seed
-        out, guards_intact = cat_cases.guarded_like(want, random.Random(seed).choice([0, 0, 0, 16, 1, 7]))
-        inputs = [tensor for tensor in tensors if tensor.numel()]
-        if (launch := plan.launch_for(out.data_ptr(), [tensor.data_ptr() for tensor in inputs])) is None:
+        assert joined.result == (want.shape, want.stride(), want.dtype), seed
+        out, _ = cat_cases.guarded_like(want, random.Random(seed).choice([0, 0, 0, 16, 1, 7]))
+        if not (table := joined.table([t.data_ptr() for t in tensors], out.data_ptr() % 128, None)):
             continue
-        faults, writes = emulator.run(launch, out, inputs)
-        assert (faults, set(np.unique(writes)), guards_intact()) == (0, {1}, True), seed
+        emulator.checked(table.launches(joined.filled, len(tensors)), tensors, out, table.scratch)
         assert cat_cases.same_bits(out, want), seed
-        taken.update(line for line in launch.kernel.prelude.splitlines())
+        taken.update(line for line in table.kernel.prelude.splitlines())
     for define in (
         "ALIGNED 1",
         "ALIGNED 0",
@@ -60,19 +58,19 @@ def test_every_output_byte_is_written_once_from_the_right_place():
 )
 def test_the_memory_format_is_torchs_even_when_ambiguous(axes):
     tensor = torch.zeros(400).as_strided(*zip(*axes, strict=True))
-    assert plans.make([tensor, tensor], 1, None).strides == torch.cat([tensor, tensor], 1).stride()
+    assert plans.join([tensor, tensor], 1, None).result.strides == torch.cat([tensor, tensor], 1).stride()
 
 
 @given(st.integers(1, 2**40), st.integers(0, 2**48))
 def test_division_by_the_inverse_is_at_most_one_low(value, number):
-    assert number // value - (number * launches.divisor(value)[1] >> 64) in (0, 1)
+    assert number // value - (number * divisor(value)[1] >> 64) in (0, 1)
     number %= 2**32
-    assert number // value - (number * (launches.divisor(value)[1] >> 32) >> 32) in (0, 1)
+    assert number // value - (number * (divisor(value)[1] >> 32) >> 32) in (0, 1)
 
 
 def launch_for(tensors, dim):
     """From tensors without memory, so the real sizes cost nothing."""
-    return plans.make(tensors, dim, None).launch_for(0, [t.storage_offset() * t.itemsize for t in tensors])
+    return plans.join(tensors, dim, None).table([t.storage_offset() * t.itemsize for t in tensors], 0, None)
 
 
 @linux_only
@@ -101,7 +99,7 @@ def test_the_hard_shapes_get_wide_loads_whole_words_and_no_spills(arch):
 def test_rarer_kernels_compile(arch):
     meta = torch.empty(64, 8, 4, 32, device="meta")
     strided, spilled = launch_for([meta.transpose(1, 2)] * 2, 3), launch_for([meta] * 3000, 0)
-    assert ("STRIDED 1" in strided.kernel.prelude, spilled.spilled) == (True, True)
+    assert ("STRIDED 1" in strided.kernel.prelude, len(spilled.scratch)) == (True, 1)
     for kernel in (strided.kernel, spilled.kernel, launches.UPLOAD):
         assert sc.disassemble(kernel, arch)["local_bytes"] == 0
 
@@ -122,7 +120,7 @@ def test_the_history_has_wide_loads_and_narrow_stores(arch, rung, size, load):
     assert (max(map(int, code["loads"])), set(code["stores"])) == (load, {str(size)})
 
 
-def test_a_transposed_input_goes_to_torch():
+def test_a_transposed_input_suits_neither_kernel():
     described = layout.describe([((64, 64), (1, 64))] * 2, 0, [0, 1], 4)
     assert paths.choose(described, 4, 4, 0, None) is None
 
@@ -151,7 +149,7 @@ def test_errors_are_torchs(tensors, dim):
     with pytest.raises(expected.type):
         cat(tensors, dim)
     if isinstance(tensors, list) and isinstance(dim, int) and tensors and all(map(torch.is_tensor, tensors)):
-        assert plans.make(tensors, dim, None) is None
+        assert plans.join(tensors, dim, None) is None
 
 
 def test_cpu_tensors_go_to_torch_but_overlap_is_always_refused():

@@ -11,7 +11,7 @@ from slowcase.assembly import nvidia
 from slowcase.cli import main
 from slowcase.errors import MissingTool, UsageError
 from slowcase.gpu import cards, tracer
-from slowcase.lab import abilities
+from slowcase.lab import abilities, doctor
 from slowcase.profiling.watching import Watch
 from slowcase_kernels.common import compiler
 from slowcase_kernels.gemm import products
@@ -40,6 +40,14 @@ def test_each_gap_has_its_cause_and_its_cure_on_one_screen(tmp_path, monkeypatch
         "to mend: apt install clang-19",
     ):
         assert words in " ".join(screen.split())
+
+
+def test_the_native_launcher_says_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(abilities, "nvidia_gpu", lambda: "")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(abilities.Lacking, match=r"^there is no C\+\+ compiler$") as lack:
+        doctor.ON_THE_GPU["native launcher"][0]()
+    assert "g++" in lack.value.cure
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import torch
 
 import slowcase as sc
 from slowcase import cli
+from slowcase.assembly import nvidia
 from slowcase.errors import MissingTool, UsageError
 from slowcase.explaining import facts, rules
 from slowcase.explaining.explanation import explain
@@ -19,6 +20,7 @@ from slowcase.model.measurements import Case, Entry
 from slowcase.racing import ncu
 from slowcase.racing.kernel_finder import KernelFinder
 from slowcase.results.result import Result
+from slowcase_kernels.common import runtime
 
 DATA = Path(__file__).with_name("data")
 TRIALS = {
@@ -146,6 +148,16 @@ def test_kernels_of_one_name_are_told_apart_or_left_alone():
         {"16": 1},
     ]
     assert KernelFinder(lambda: None).code("twin", 0, "sm_90") is None
+
+
+def test_our_own_kernels_are_found_though_no_python_launched_them():
+    ours = [runtime.Kernel("concat/upload.cu", "cat_upload", n, "#define CAPACITY 8") for n in (32, 64, 96)]
+    for kernel in ours[:2]:
+        kernel._loaded[0] = 1, 1
+    rebuilt = list(KernelFinder(lambda: None).rebuilds("cat_upload", ours[1].binary("sm_90"), "sm_90"))
+    assert [nvidia.read(cubin, "cat_upload")["instructions"] for cubin in rebuilt] == [
+        sc.disassemble(kernel, "sm_90")["instructions"] for kernel in (ours[1], ours[0])
+    ]
 
 
 def test_counters_are_summed_for_each_contender_or_refused_clearly(monkeypatch):

@@ -9,12 +9,15 @@ import pytest
 import torch
 from cuda.bindings import driver
 
-from slowcase_kernels.common import compiler, runtime
+from slowcase_kernels.common import compiler, runtime, tensor_maps
+from slowcase_kernels.common.calls import Call
+from slowcase_kernels.common.plans import Scalar
 from slowcase_kernels.concat import launches, plans
 from slowcase_kernels.concat.case import ladder as joins
+from slowcase_kernels.elementwise import planning
 from slowcase_kernels.elementwise.case import ladder as maps
-from slowcase_kernels.elementwise.mapping import Element, Map, Shape
-from slowcase_kernels.gemm import hopper, split_fp32, tensor_maps
+from slowcase_kernels.elementwise.mapping import Array, Element, Map, Shape
+from slowcase_kernels.gemm import hopper, split_fp32
 from slowcase_kernels.gemm.tiling import Tiling
 from slowcase_kernels.plasma import simulations
 from slowcase_kernels.plasma.case import ladder as plasma
@@ -38,7 +41,7 @@ def packed(monkeypatch):
     monkeypatch.setattr(runtime.Kernel, "launch", lambda self, device, *rest: made.append((self, *rest[:2])))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: card)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)
-    monkeypatch.setattr(hopper, "encode", lambda address, *_: struct.pack("Q120x", address))
+    monkeypatch.setattr(tensor_maps, "encode", lambda address, *_: struct.pack("Q120x", address))
 
     def check(file, fields, blocks=None):
         kernel, launched, arguments = made.pop(0)
@@ -63,7 +66,7 @@ def packed(monkeypatch):
 
 
 def test_every_kernel_is_checked_here():
-    files = (path for path in compiler.PACKAGE.rglob("*.cu") if "struct Arguments" in path.read_text())
+    files = (path for path in compiler.PACKAGE.rglob("*.cu") if "Arguments args" in path.read_text())
     assert {str(path.relative_to(compiler.PACKAGE)) for path in files} == CHECKED
 
 
@@ -72,9 +75,19 @@ def test_transform(packed):
     mapped = Map(
         "m", "x0 * s0 + x1 * s1 + s2", single, [single], Shape(4), [single], ["float", "double", "u32"]
     )
-    mapped.launch(-1, 5003, 4096 + 120, [8192 + 120, 64], [1.5, 2.5, -1])
+    arrays = [Array(slot, [1], offset) for slot, offset in enumerate([120, 8, 0])]
+    scalars = [Scalar(slot, c_type) for slot, c_type in enumerate(mapped.scalars, 3)]
+    mapped.planned(5003, arrays, scalars, None).run(-1, [4096 + 120, 8192 + 120, 64, 1.5, 2.5, -1])
     fields = {"out": 4224, "head": 2, "packs": 1250, "tail": 1, "x0": 8320, "x1": 64}
     packed("elementwise/map.cu", fields | {"s0": 1.5, "s1": 2.5, "s2": 2**32 - 1}, blocks=5)
+
+
+def test_transform_with_strides(packed):
+    a, b = torch.ones(40, 96), torch.ones(96, 40)
+    for file, other, extent in [("elementwise/strided.cu", a[0], 3840), ("elementwise/turned.cu", b.T, 40)]:
+        out = planning.plan("a * s + b", "abs", Call([a, other, 2.5], 0, None)).run([a, other, 2.5])
+        fields = {"out": out, "x0": a, "x1": other, "s0": 2.5, "width": 96, "extent": extent}
+        packed(file, fields | {"out_strides[1]": 96, "x1_strides[0]": other.stride(-1)})
 
 
 def test_the_streams_dot_and_chase(packed):
@@ -89,7 +102,8 @@ def test_the_streams_dot_and_chase(packed):
 
 def launch_cat(tensors, dim):
     out, pointers = torch.cat(tensors, dim), [tensor.data_ptr() for tensor in tensors]
-    plans.make(tensors, dim, None).launch_for(0, pointers)(-1, out.data_ptr(), pointers)
+    (launch,) = plans.join(tensors, dim, None).table(pointers, 0, None).launches([0, 1], 2)
+    launch.run(-1, [*pointers, out.data_ptr()])
     return out
 
 
@@ -105,9 +119,12 @@ def test_cat(packed):
 
 
 def test_a_table_too_long_for_a_launch_is_uploaded_first(packed):
-    memory = launches.Launch._upload(-1, struct.pack("4001Q", *range(4001)))
-    packed("concat/upload.cu", {"destination": memory, "count": 4000, "words[3999]": 3999}, blocks=16)
-    packed("concat/upload.cu", {"destination": memory[32000:], "count": 1, "words[0]": 4000}, blocks=1)
+    table = launches.Table("words", "", (1, 128, 0), b"", 3000, struct.pack("1001Q", *range(3000, 4001)))
+    for launch in table.launches(range(3000), 3000)[:2]:
+        launch.run(-1, [*range(3001), 1 << 20])
+    words = {"words[2999]": 2999, "words[3999]": 3999}
+    packed("concat/upload.cu", {"destination": 1 << 20, "count": 4000} | words, blocks=16)
+    packed("concat/upload.cu", {"destination": (1 << 20) + 32000, "count": 1, "words[0]": 4000}, blocks=1)
 
 
 @pytest.mark.parametrize("splits", [1, 4])
@@ -115,15 +132,16 @@ def test_a_half_precision_product(packed, splits):
     operands = tuple(hopper.Operand.of((rows, 1024), (1024, 1)) for rows in (256, 384))
     out, tiling = torch.empty(256, 384, dtype=torch.float16), Tiling(rows=128, consumers=2, splits=splits)
     product = hopper.HalfProduct(
-        (256, 384, 1024), operands, tensor_maps.Matrix(384, 256, 384), out.dtype, tiling, 132
+        (256, 384, 1024), operands, tensor_maps.Matrix(384, 256, 384), out.dtype, tiling, 132, biased=True
     )
-    product(-1, 1600, 3200, out)
+    for launch in product.launches(hopper.Slots(*range(5)), out.stride()):
+        launch.run(-1, [1600, 3200, 4800, out.data_ptr(), 6400])
     sizes = {"m": 256, "n": 384, "down": 2, "across": 3, "steps": 16, "split_steps": 16 // splits}
     fields = {
         f"problem.{name}": v for name, v in (sizes | {"a.opaque[0]": 1600, "b.opaque[0]": 3200}).items()
     }
     result = {"map.opaque[0]": out} if splits == 1 else {"row_stride": 384, "column_stride": 1}
-    packed("gemm/half.cu", fields | result, blocks=6 * splits)
+    packed("gemm/half.cu", fields | result | {"bias": 4800}, blocks=6 * splits)
     if splits > 1:
         packed("gemm/reduce.cu", result | {"out": out, "count": 256 * 384, "n": 384, "splits": 4}, blocks=384)
 

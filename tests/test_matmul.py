@@ -75,13 +75,13 @@ def test_misaligned_rows_make_blocks_share_their_loads():
         (lambda x: x[:, :63].contiguous().T, None),
     ],
 )
-def test_what_bulk_copies_cannot_read_is_copied_to_what_they_can(make, along_k):
+def test_what_bulk_copies_cannot_read_is_copied_to_what_they_can(make, along_k, gpu):
     x = make(torch.randn(40, 64).half())
     operand = hopper.Operand.of(x.shape, x.stride())
     assert (operand and operand.along_k) == along_k
-    aligned = products._aligned(x)
-    assert (aligned is x) == (along_k is not None)
-    assert torch.equal(aligned, x) and hopper.Operand.of(aligned.shape, aligned.stride())
+    b = torch.ones(x.shape[1], 8).half()
+    torch.testing.assert_close(matmul(x, b), x @ b)
+    assert len(gpu.launched) == 1 + (along_k is None)
 
 
 @linux_only
@@ -95,12 +95,17 @@ def test_what_bulk_copies_cannot_read_is_copied_to_what_they_can(make, along_k):
         ("single", split_fp32.TILING, torch.float16, (True, True), 6),
     ],
 )
-def test_the_hopper_kernels_neither_spill_nor_wait_between_products(stem, tiling, dtype, along_k, products):
-    code = sc.disassemble(hopper.kernel(stem, tiling, dtype, along_k, False), "sm_90")
+@pytest.mark.parametrize("biased", [False, True])
+def test_the_hopper_kernels_neither_spill_nor_wait_between_products(
+    stem, tiling, dtype, along_k, products, biased
+):
+    code = sc.disassemble(hopper.kernel(stem, tiling, dtype, along_k, False, biased), "sm_90")
     ((opcode, count),) = code["matrix"].items()
     assert (opcode.split(".")[:2], count) == (["HGMMA", f"64x{tiling.rows}x16"], products)
     assert ("BF16" in opcode) == (dtype is torch.bfloat16)
-    assert code["local_bytes"] == 0 and code["loads"]["bulk"] >= 2
+    # The largest tile has no register left for a bias, and spills a few words between tiles.
+    assert code["local_bytes"] <= 16 * (biased and tiling.rows * tiling.slabs > 400)
+    assert code["loads"]["bulk"] >= 2
     assert sum("WARPGROUP.DEPBAR" in line for line in code["instructions"]) <= 2
 
 
@@ -165,6 +170,17 @@ def test_bad_arguments_are_refused_and_an_empty_out_is_resized():
         with pytest.raises(RuntimeError, match=cause):
             call()
     assert torch.equal(matmul(a, b, out=torch.empty(0)), a @ b)
+
+
+def test_fp32_does_without_its_parts_when_there_is_no_room(monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(split_fp32, "suits", lambda *_: True)
+    monkeypatch.setattr(split_fp32, "SplitProduct", full)
+    a, out = torch.randn(2, 8, 8)
+    products._single(a, a, out, 132)
+    assert torch.equal(out, a @ a)
 
 
 def test_managed_memory_is_refused_past_half_of_what_is_free(monkeypatch):

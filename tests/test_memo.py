@@ -19,8 +19,9 @@ def test_tensors_of_one_kind_share_a_plan_and_no_others_do(private, monkeypatch)
     others = (x.T, x.half(), x[:2], torch._neg_view(x), x.clone().requires_grad_())
     assert [plans.look_up([t])[1:] for t in others] == [(n, n == 6) for n in range(2, 7)]
     assert plans.look_up([x], "an option").plan == 7
+    assert [plans.look_up([x, x]).plan for _ in range(2)] == [8, 8]
     with torch.autocast("cpu"):
-        assert plans.look_up([x]).plan == 8
+        assert plans.look_up([x]).plan == 9
     with FlopCounterMode(display=False):
         assert plans.look_up([x]).plan is None
     assert [plans.look_up([t]).plan for t in (x, x.to_sparse(), "text")] == [1, None, None]

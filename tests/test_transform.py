@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import slowcase as sc
 from slowcase_kernels import transform
-from slowcase_kernels.elementwise import expression, function, mapping
+from slowcase_kernels.elementwise import formula, mapping, planning
 from slowcase_kernels.elementwise.case import ladder, peers, streams
 
 needs_compiler = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
@@ -31,21 +31,22 @@ def test_cpu_tensors_give_torchs_result():
 
 def test_the_planned_type_is_torchs():
     for first, second, scalar, ranked in itertools.product(
-        expression.C_TYPES, expression.C_TYPES, (2, 0.5), (1, 0)
+        formula.C_TYPES, formula.C_TYPES, (2, 0.5), (1, 0)
     ):
         a, b = torch.ones(2, dtype=first), torch.ones((2,) * ranked, dtype=second)
         signature = (("a", first, True), ("b", second, bool(ranked)), ("s", type(scalar), False))
-        assert function.plan("a * b + s", signature, None, torch.float32).dtype == (a * b + scalar).dtype
+        assert planning.compiled("a * b + s", signature, None, torch.float32).dtype == (a * b + scalar).dtype
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        "x ** 2",
         "x % 2",
         "x // 2",
         "x @ x",
-        "abs(x)",
+        "eval(x)",
+        "exp(x=x)",
+        "exp(*x)",
         "x.T",
         "x[0]",
         "x < x",
@@ -74,7 +75,8 @@ X = torch.ones(6)
         ("x", {"x": X, "y": X}, ValueError, "y was passed"),
         ("out + x", {"x": X, "out": X}, ValueError, "another name"),
         ("s", {"s": 1}, ValueError, "at least one tensor"),
-        ("x + y", {"x": X, "y": torch.ones(1)}, ValueError, "x is (6,) but y is (1,)"),
+        ("x + y", {"x": X, "y": torch.ones(2)}, ValueError, "x is (6,), y is (2,)"),
+        ("exp(x, x)", {"x": X}, ValueError, "exp takes one argument"),
         ("x", {"x": X, "out": torch.ones(2, 3)}, ValueError, "out is (2, 3)"),
         ("x + y", {"x": X, "y": X.to("meta")}, ValueError, "y is on meta"),
         ("x", {"x": X[1:], "out": X[:-1]}, ValueError, "out overlaps x"),
@@ -87,6 +89,15 @@ X = torch.ones(6)
 def test_errors_name_the_cause(text, operands, error, message):
     with pytest.raises(error, match=re.escape(message)):
         transform(text, **operands)
+
+
+def test_a_cpu_tensor_with_no_dimensions_may_stand_beside_any_other():
+    assert transform("x * s", x=X.to("meta"), s=torch.tensor(2.0)).is_meta
+
+
+def test_numbers_alone_stay_real_and_quick():
+    assert transform("x * 9**9**9 + (-1)**0.5", x=X).isnan().all()
+    assert transform("n * 2**3 * abs(-2)", n=torch.ones(1, dtype=torch.int8)).tolist() == [16]
 
 
 def test_interleaved_views_do_not_overlap():
@@ -161,8 +172,8 @@ def test_the_reported_kernel_waits_between_its_loads(arch):
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.slow
 def test_every_type_compiles_misaligned_with_wide_stores_and_no_contraction(arch):
-    for dtype in expression.C_TYPES:
-        plan = function.plan("a * a + b", (("a", dtype, True), ("b", dtype, True)), None, torch.float32)
+    for dtype in formula.C_TYPES:
+        plan = planning.compiled("a * a + b", (("a", dtype, True), ("b", dtype, True)), None, torch.float32)
         code = sc.disassemble(plan.map.kernel(aligned=(True, False), ragged=True), arch)
         assert code["loads"]["16"] >= 3
         assert "16" in code["stores"]

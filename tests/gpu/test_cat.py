@@ -9,6 +9,8 @@ from slowcase.gpu import tracer
 from slowcase_kernels import cat
 from slowcase_kernels.concat.case import ladder
 
+pytestmark = pytest.mark.usefixtures("launcher_on_a_gpu")
+
 
 def assert_matches(tensors, dim):
     got, want = cat(tensors, dim), torch.cat(tensors, dim)
@@ -46,6 +48,12 @@ def test_a_kept_plan_is_not_used_for_other_tensors():
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float8_e4m3fn, torch.uint16, torch.complex64])
 def test_rarer_types(dtype):
     assert_matches([t.abs().to(dtype) for t in pair()], 1)
+
+
+def test_large_transposed_inputs():
+    tensors = [torch.randn(1000, 2048, device="cuda").T, torch.randn(2048, 77, device="cuda")]
+    assert_matches(tensors, 1)
+    assert "cat_turned" in [activity.name for activity in tracer.record(lambda: cat(tensors, 1)).activities]
 
 
 def test_promotion_and_conjugates():

@@ -3,26 +3,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from emulated_gpu import forget_plans
 
 from slowcase.gpu import tracer
-from slowcase_kernels import matmul
-from slowcase_kernels.common.memo import Memo
-from slowcase_kernels.gemm import costs, function, products
+from slowcase_kernels import linear, matmul
+from slowcase_kernels.gemm import costs, products
 
+pytestmark = pytest.mark.usefixtures("launcher_on_a_gpu")
 HALVES = [torch.float16, torch.bfloat16]
 on_hopper = pytest.mark.skipif(
     not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)), reason="needs Hopper"
 )
-
-
-def forget_plans(monkeypatch):
-    products.plan.cache_clear()
-    monkeypatch.setattr(function, "_memo", Memo(function._plan))
-
-
-@pytest.fixture(autouse=True)
-def fresh_plans(monkeypatch):
-    forget_plans(monkeypatch)
 
 
 def whole_numbers(rows, columns, dtype, layout="plain"):
@@ -77,13 +68,12 @@ def test_tilings_that_the_model_might_pick(seed, monkeypatch):
         layouts = draw.choices(["plain", "transposed"], k=2)
         cut = draw.choice(costs.candidates(layouts[0] == "plain"))._replace(splits=draw.choice([1, 1, 3]))
         monkeypatch.setattr(costs, "choose", lambda *_, cut=cut: cut)
-        forget_plans(monkeypatch)
+        forget_plans()
         a, b = (
             whole_numbers(2904, 712, torch.float16, layouts[0]),
             whole_numbers(712, 3000, torch.float16, layouts[1]),
         )
         assert torch.equal(matmul(a, b), exact(a, b)), (cut, layouts)
-    products.plan.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -183,3 +173,18 @@ def test_a_new_thread():
     with ThreadPoolExecutor() as pool:
         pool.submit(matmul, a, b, out=out).result()
     assert torch.equal(out, exact(a, b))
+
+
+@on_hopper
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(3000, 2304, 768), (4096, 4096, 512), (300, 50257, 64), (8, 72, 8192)]
+)
+def test_linear_adds_its_bias_before_it_rounds(m, n, k, dtype):
+    x, weight, bias = (whole_numbers(*shape, dtype).requires_grad_() for shape in ((m, k), (n, k), (1, n)))
+    got = linear(x.view(2, -1, k), weight, bias[0]).view(m, n)
+    assert torch.equal(got, (x.double() @ weight.double().T + bias).to(dtype))
+    grad = whole_numbers(m, n, dtype)
+    slopes = torch.autograd.grad(got, (x, weight), grad)
+    for slope, want in zip(slopes, (exact(grad, weight), exact(grad.T, x)), strict=True):
+        torch.testing.assert_close(slope, want, rtol=0.02, atol=2)  # torch's own may sum in half precision

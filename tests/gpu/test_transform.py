@@ -4,12 +4,14 @@ import threading
 
 import pytest
 import torch
+import transform_cases
 
 from slowcase_kernels import transform
-from slowcase_kernels.elementwise import expression
+from slowcase_kernels.elementwise import expression, formula
 from slowcase_kernels.elementwise.case import ladder, streams
 
-DTYPES = list(expression.C_TYPES)
+pytestmark = pytest.mark.usefixtures("launcher_on_a_gpu")
+DTYPES = list(formula.C_TYPES)
 
 
 def sample(count, dtype, offset=0):
@@ -47,6 +49,27 @@ def test_every_type_alignment_and_length_matches_torch_and_spares_the_guards():
 def test_division_negation_and_folded_scalars(dtype):
     a, b = sample(5000, dtype), sample(5000, dtype)
     assert_same(transform("-(a - b) / b * (s - 2 * t)", a=a, b=b, s=1, t=0.25), -(a - b) / b * 0.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_division_by_a_number_and_of_one(dtype):
+    x = sample(100_000, dtype)
+    assert_same(transform("x / 3 + x / s", x=x, s=0.7), x / 3 + x / 0.7)
+    assert_same(transform("1e-3 / (x * 1e-5)", x=x), 1e-3 / (x * 1e-5))
+
+
+def test_any_strides_and_broadcasting():
+    for seed in range(40):
+        a, b = transform_cases.case(seed, "cuda", most=2_000_000)
+        assert_same(transform("a * b - a", a=a, b=b), a * b - a)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_functions_and_powers(dtype):
+    x = sample(10_000, dtype) / 20
+    for text in [*(f"{name}(x)" for name in expression.UNARY), "max(x, 0.5) ** 2", "2 ** x", "abs(x) ** 1.5"]:
+        want = expression.evaluate(expression.parse(text), {"x": x})
+        torch.testing.assert_close(transform(text, x=x), want, equal_nan=True, msg=text)
 
 
 def test_booleans():

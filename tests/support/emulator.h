@@ -1,4 +1,4 @@
-// Enough of CUDA to run the cat kernels on a CPU. It stands in for access.cuh, and checks every access.
+// Enough of CUDA to run the kernels that move memory on a CPU. It stands in for access.cuh, and checks every access.
 
 // No standard header: they would take nine tenths of each build.
 #define memcpy __builtin_memcpy
@@ -37,7 +37,16 @@ static u32 __byte_perm(u32 a, u32 b, u32 selector) {
     return result;
 }
 
-static void read(void* to, const u8* from, u32 bytes, u32 alignment) {
+#define MATH(name) \
+    static float name(float x) { return __builtin_##name##f(x); } \
+    static double name(double x) { return __builtin_##name(x); }
+MATH(fabs) MATH(exp) MATH(log) MATH(sqrt) MATH(sin) MATH(cos) MATH(tanh) MATH(erf)
+template <class T> static T rsqrt(T x) { return 1 / sqrt(x); }
+template <class T> static T pow(T a, T b) { return __builtin_pow(a, b); }
+static u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
+static float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
+
+static void fetch(void* to, const u8* from, u32 bytes, u32 alignment) {
     const Range* range = readable;
     while (range < readable_end && !(range->begin <= from && from + bytes <= range->end)) range++;
     if ((u64)from % alignment || range == readable_end) faults++;
@@ -47,32 +56,38 @@ static void read(void* to, const u8* from, u32 bytes, u32 alignment) {
 template <class T> static void store_unit(u8* address, T value) {
     if ((u64)address % sizeof(T) || address < writable.begin || address + sizeof(T) > writable.end) return (void)faults++;
     memcpy(address, &value, sizeof(T));
-    for (u32 i = 0; i < sizeof(T); i++) writes[address - writable.begin + i]++;
+    for (u32 i = 0; writes && i < sizeof(T); i++) writes[address - writable.begin + i]++;
 }
 
 static uint4 load_word(const void* address) {
     uint4 word = {};
-    read(&word, (const u8*)address, 16, 16);
+    fetch(&word, (const u8*)address, 16, 16);
     return word;
 }
 
 static u8 load_byte(const u8* address) {
     u8 byte = 0;
-    read(&byte, address, 1, 1);
+    fetch(&byte, address, 1, 1);
     return byte;
+}
+
+template <class T> static T load_unit(const u8* address) {
+    T unit = {};
+    fetch(&unit, address, sizeof unit, sizeof unit);
+    return unit;
 }
 
 static void copy_async(u8* shared, const u8* global, u32 bytes) {
     const u64 slot = shared - block_memory;
     if (past_barrier) return;
     if (slot % 16 || slot >= block_bytes || slot + 16 > block_bytes) return (void)faults++;
-    read(shared, global, 16, 16);  // compute-sanitizer checks all of it
+    fetch(shared, global, 16, 16);  // compute-sanitizer checks all of it
     memset(shared + bytes, 0, 16 - bytes);
 }
 
 static uint4 load_sticky(const void* address) { return load_word(address); }
 static void release(const void*) {}
-static void store_word(u8* address, uint4 word) { store_unit(address, word); }
+static void store_word(void* address, uint4 word) { store_unit((u8*)address, word); }
 static u8* dynamic_shared() { return block_memory; }
 static const u8* through_l1(const void* parameter) { return (const u8*)parameter; }
 static void wait_for_copies() {}

@@ -1,4 +1,4 @@
-"""Run a planned launch of cat on the CPU: the real CUDA source, compiled as C++."""
+"""Run a kernel's launch on the CPU: the real CUDA source, compiled as C++."""
 
 import ctypes
 import re
@@ -9,45 +9,60 @@ import numpy as np
 
 from slowcase_kernels.common import compiler
 
+COMMAND = [
+    "g++",
+    "-std=c++17",
+    "-O1",
+    "-fno-exceptions",
+    "-w",
+    "-fno-strict-aliasing",
+    "-fPIC",
+    "-ffp-contract=off",
+]
+STAND_INS = {
+    "__grid_constant__ Arguments args": "Arguments& args",
+    'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value))': "*(_Float16*)&bits = value",
+    'asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits))': "value = *(const _Float16*)&bits",
+}
+EVERYWHERE = [(0, 2**64 - 1)] * 2
+
 
 @cache
 def _library(source, name):
-    source = source.replace(
-        compiler.read_source("common/access.cuh"), Path(__file__).with_suffix(".h").read_text()
-    )
-    source = source.replace("__grid_constant__ Arguments args", "Arguments& args")
+    access = {compiler.read_source("common/access.cuh"): Path(__file__).with_suffix(".h").read_text()}
+    for old, new in (access | STAND_INS).items():
+        source = source.replace(old, new)
+    # One build serves every size of cat's table.
+    source = re.sub(r"#define CAPACITY \d+(?=\n#define SPILLED 0)", "#define CAPACITY 999999", source)
     source += f"\nEMULATE({name}, {2 if '__syncthreads();' in source else 1})"
-    command = [
-        "g++",
-        "-std=c++17",
-        "-O1",
-        "-nostdlib",
-        "-fno-exceptions",
-        "-w",
-        "-fno-strict-aliasing",
-        "-fPIC",
-    ]
-    return ctypes.CDLL(str(compiler.shared_library(command, source, ".cpp")))
+    return ctypes.CDLL(str(compiler.shared_library(COMMAND, source, ".cpp")))
 
 
-def run(launch, out, inputs):
-    """Returns how many accesses were out of bounds or misaligned, and how often each byte was written."""
-    arguments = launch._pack(launch._header, out.data_ptr(), *(t.data_ptr() for t in inputs), launch._table)
-    # One build serves every size of table.
-    source = re.sub(
-        r"#define CAPACITY \d+\n#define SPILLED \d",
-        "#define CAPACITY 999999\n#define SPILLED 0",
-        launch.kernel.source,
+def launch(kernel, blocks, arguments, shared_bytes, ranges=EVERYWHERE, writes=None):
+    """Counts the accesses that are misaligned, or outside `ranges`: one to write, and then those to read."""
+    memory = np.zeros(len(arguments) + 64, np.uint8)
+    aligned = memory[-memory.ctypes.data % 64 :][: len(arguments)]
+    aligned[:] = np.frombuffer(arguments, np.uint8)
+    bounds, counts = np.array(ranges, np.uint64), None if writes is None else writes.ctypes
+    emulate = _library(kernel.source, kernel.name).emulate
+    return emulate(
+        aligned.ctypes, blocks, shared_bytes or kernel.shared_bytes, bounds.ctypes, len(bounds), counts
     )
-    storages = [t.untyped_storage() for t in inputs]
-    ranges = np.array(
-        [
-            (s.data_ptr(), s.data_ptr() + n)
-            for s, n in [(out, out.nbytes), *((s, s.nbytes()) for s in storages)]
-        ]
+
+
+def checked(launches, operands, out, scratch=()):
+    """Asserts that they read only the operands, and write each byte of `out` once and no other."""
+    buffers = [np.zeros(size, np.uint8) for size in scratch]
+    values = [value.data_ptr() if hasattr(value, "data_ptr") else value for value in (*operands, out)]
+    values += [buffer.ctypes.data for buffer in buffers]
+    storages = [value.untyped_storage() for value in (out, *operands) if hasattr(value, "data_ptr")]
+    ranges = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+    writes = np.zeros(storages[0].nbytes(), np.uint8)
+    for kernel, blocks, parts, shared_bytes in launches:
+        arguments = b"".join(part if isinstance(part, bytes) else part.pack(values) for part in parts)
+        assert launch(kernel, blocks, arguments, shared_bytes, ranges, writes) == 0
+    steps = [*(stride * out.itemsize for stride in out.stride()), 1]
+    own = np.lib.stride_tricks.as_strided(
+        writes[out.storage_offset() * out.itemsize :], (*out.shape, out.itemsize), steps
     )
-    writes = np.zeros(out.nbytes, dtype=np.uint8)
-    faults = _library(source, launch.kernel.name).emulate(
-        arguments, launch.blocks, launch.shared_bytes, ranges.ctypes, len(ranges), writes.ctypes
-    )
-    return faults, writes
+    assert (own == 1).all() and writes.sum() == own.size

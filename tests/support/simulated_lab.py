@@ -128,8 +128,11 @@ class Simulation:
 def install(name):
     card, oddities = MACHINES[name]
     hollow_gpu.install(card)
+    from slowcase_kernels.common import calls, native, tensor_maps
     from slowcase_kernels.elementwise.case import peers
-    from slowcase_kernels.gemm import hopper
+
+    native._load = lambda build: build.set_exception(NotImplementedError("C++ cannot see a simulated GPU"))
+    calls.CALM_SECONDS = 0  # simulated cases follow each other at once
 
     simulation, run_case, run_probe = Simulation(card, oddities), lab._run_case, lab._run_probe
 
@@ -143,7 +146,7 @@ def install(name):
     tracer.record = simulation.trace
     timeline.wall_us = lambda call, repeats=1: (call(), 1.0)[1]
     machine._nvml_handle = lambda device: None
-    hopper.encode = lambda *_: bytes(128)
+    tensor_maps.encode = lambda *_: bytes(128)
     if "TF32 on" in oddities:
         torch.set_float32_matmul_precision("high")
     if "real nvcc" not in oddities:  # which takes minutes. test_transform.py runs it

@@ -2,6 +2,7 @@
 
 DEVICE uint4 load_word(const void* address) { return *(const uint4*)address; }
 DEVICE u8 load_byte(const u8* address) { return *address; }
+template <class T> DEVICE T load_unit(const u8* address) { return *(const T*)address; }
 
 // In PTX, because the compiler may split a 16-byte assignment into narrower stores.
 DEVICE void store_word(void* address, uint4 word) {

@@ -1,21 +1,20 @@
 """Compile kernels with NVRTC and host code through a command, and keep the results on disk."""
 
-import hashlib
 import os
 import re
 import shutil
 import subprocess
 import sysconfig
-import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from slowcase_kernels.common.disk_cache import cached_file
 
 PACKAGE = Path(__file__).parents[1]
 # No contraction into fused multiply-adds: torch rounds after every operation.
@@ -61,26 +60,6 @@ def triton_lacks() -> str | None:
     return None
 
 
-def _cached_file(key: str, suffix: str, build: Callable[[Path], object]) -> Path:
-    """The file that `build` writes for this key. Built once, and never seen half-written."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slowcase"
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):  # a read-only home, as in some containers
-        folder = Path(_scratch().name)
-    path = folder / (hashlib.sha256(key.encode()).hexdigest()[:32] + suffix)
-    if not path.exists():
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            build(draft := Path(scratch) / path.name)
-            draft.replace(path)
-    return path
-
-
-@cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="slowcase-")
-
-
 @cache
 def read_source(file: str) -> str:
     """A source file with our own headers written in, so that one text decides the binary."""
@@ -111,7 +90,7 @@ def cubin(source: str, file: str, arch: str) -> bytes:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    return _cached_file(f"{version}{options}{source}", ".cubin", build).read_bytes()
+    return cached_file(f"{version}{options}{source}", ".cubin", build).read_bytes()
 
 
 def shared_library(command: Sequence[str], source: str, suffix: str, version: str = "") -> Path:
@@ -129,4 +108,4 @@ def built(command: Sequence[str], source: str, suffix: str, version: str, ending
             cause = next((line for line in lines if re.search("error|fatal", line)), lines[0])
             raise NotImplementedError(f"{Path(command[0]).name} failed: {cause[:300]}")
 
-    return _cached_file(f"{version}{command}{source}", ending, build)
+    return cached_file(f"{version}{command}{source}", ending, build)

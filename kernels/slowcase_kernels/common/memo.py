@@ -1,4 +1,4 @@
-"""Keep a call short on the host: plan once for tensors of a kind, and recognize that kind quickly."""
+"""Recognize tensors of a kind from Python, for when there is no native launcher."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar

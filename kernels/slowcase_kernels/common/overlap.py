@@ -30,12 +30,20 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 0 and any(size > 1 and not stride for size, stride in axes)
 
 
-def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """False for views that only interleave, such as the two halves of each row of a matrix."""
+def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return (a.data_ptr(), a.shape, a.stride(), a.itemsize) == (b.data_ptr(), b.shape, b.stride(), b.itemsize)
+
+
+def spans_meet(first: torch.Tensor, second: torch.Tensor) -> bool:
     if not (first.numel() and second.numel()) or first.is_meta:
         return False
     a, b = _byte_span(first), _byte_span(second)
-    if a.start >= b.stop or b.start >= a.stop:
+    return a.start < b.stop and b.start < a.stop
+
+
+def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """False for views that only interleave, such as the two halves of each row of a matrix."""
+    if not spans_meet(first, second):
         return False
     left, right = np.asarray(_Addresses(first)), np.asarray(_Addresses(second))
     return np.may_share_memory(left, right, EFFORT)  # type: ignore[arg-type, unused-ignore]

@@ -30,10 +30,6 @@ def sticky_stretch(device: int) -> int | None:
     return card.L2_cache_size if card.major == 9 and not ROCM else None
 
 
-def on_nvidia(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and not ROCM
-
-
 @dataclass(eq=False)
 class Kernel:
     """A `__global__` function that takes one struct. `prelude` is the text that specializes its file."""
@@ -69,8 +65,16 @@ class Kernel:
             self._loaded[device] = function, cuda.driver.ctxGetCurrent()
         return self._loaded[device]
 
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._loaded)
+
+    def loaded(self, device: int) -> tuple[int, int]:
+        """The driver's handles of the function and of its context."""
+        return self._loaded.get(device) or self._load(device)
+
     def blocks_per_sm(self, device: int) -> int:
-        function, _ = self._loaded.get(device) or self._load(device)
+        function, _ = self.loaded(device)
         occupancy = compiler.cupy().cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
         return int(occupancy(function, self.threads, self.shared_bytes))
 
@@ -79,7 +83,7 @@ class Kernel:
         if ROCM:
             self._launch_portably(device, blocks, arguments)
             return
-        function, context = self._loaded.get(device) or self._load(device)
+        function, context = self.loaded(device)
         driver = compiler.cupy().cuda.driver
         stream = current_stream(device)
         pointer = ctypes.c_char_p(arguments)
@@ -106,6 +110,12 @@ class Kernel:
         struct = np.frombuffer(arguments, dtype=f"V{len(arguments)}")
         with cuda.Device(device), cuda.Stream.from_external(torch.cuda.current_stream(device)):
             self._portable((blocks,), (self.threads,), (struct,), shared_mem=self.shared_bytes)
+
+
+@cache
+def shared_kernel(file: str, name: str, threads: int, prelude: str, shared_bytes: int = 0) -> Kernel:
+    """One for all the plans that use it, since what is loaded stays on the GPU."""
+    return Kernel(file, name, threads, prelude, shared_bytes)
 
 
 def compile_ahead(kernels: Iterable[Kernel]) -> None:

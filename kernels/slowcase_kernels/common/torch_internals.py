@@ -1,14 +1,13 @@
 """Every private name of torch's that the kernels use. Those that only save time have a public fallback."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
+Function = TypeVar("Function")
 _GUARDS: Any = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-_empty_on_gpu = getattr(_GUARDS, "_empty_strided_cuda", None)
-_current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
@@ -24,13 +23,10 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
-def new_result(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: int
-) -> torch.Tensor:
-    """`torch.empty_strided`, without its dispatch where that is possible."""
-    if _empty_on_gpu and _current_device() == device:
-        return _empty_on_gpu(shape, strides, dtype)  # type: ignore[no-any-return]
-    return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def _kind(tensors: Sequence[torch.Tensor]) -> object:
@@ -46,7 +42,8 @@ def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
     TensorGuards does that in one C++ call. From Python it takes longer than all of torch.cat.
     """
-    if guards := getattr(_GUARDS, "TensorGuards", None):
+    has_repeats = len(set(map(id, tensors))) < len(tensors)  # which TensorGuards never lets pass
+    if not has_repeats and (guards := getattr(_GUARDS, "TensorGuards", None)):
         return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
     kind = _kind(tensors)
     return lambda *others: all(map(torch.is_tensor, others)) and _kind(others) == kind

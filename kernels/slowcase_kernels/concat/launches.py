@@ -1,62 +1,51 @@
-"""A planned launch: a kernel and its table, complete but for the addresses."""
+"""A kernel and its table of inputs, complete but for the addresses."""
 
 import struct
-from functools import cache
-
-import torch
+from collections.abc import Iterator, Sequence
 
 from slowcase_kernels.common.compiler import defines
-from slowcase_kernels.common.runtime import Kernel
+from slowcase_kernels.common.plans import Addresses, Launch, Part
+from slowcase_kernels.common.runtime import Kernel, shared_kernel
 
 CAPACITIES = (256, 1024, 4096, 16384, 32000)  # bytes of table; a launch takes 32,764 of parameters
 FEW_INPUTS = 4
 UPLOAD = Kernel("concat/upload.cu", "cat_upload", 256, f"#define CAPACITY {CAPACITIES[-1]}")
 
 
-def divisor(value: int) -> tuple[int, int]:
-    """table.cuh's Divisor."""
-    return value, min(2**64 // value, 2**64 - 1)
-
-
-@cache
-def _kernel(stem: str, threads: int, prelude: str) -> Kernel:
-    return Kernel(f"concat/{stem}.cu", f"cat_{stem}", threads, prelude)
-
-
-class Launch:
+class Table:
     def __init__(
-        self,
-        stem: str,
-        prelude: str,
-        grid: tuple[int, int, int],
-        header: bytes,
-        inputs: int,
-        table: bytes,
+        self, stem: str, prelude: str, grid: tuple[int, int, int], header: bytes, inputs: int, rest: bytes
     ) -> None:
-        """`grid` is blocks, threads and shared bytes. `table` is what follows the inputs' addresses."""
-        self.blocks, threads, self.shared_bytes = grid
-        size = 8 * inputs + len(table)
-        self.spilled = size > CAPACITIES[-1]
-        capacity = 8 if self.spilled else next(capacity for capacity in CAPACITIES if capacity >= size)
-        self.kernel = _kernel(stem, threads, prelude + defines(CAPACITY=capacity, SPILLED=self.spilled))
-        self._header, self._table = header, table
-        # The last field pads the table with zeros.
-        room = (-(-size // 8) * 8 if self.spilled else capacity) - 8 * inputs
-        self._pack = struct.Struct(f"={len(header)}s{1 + inputs}Q{room}s").pack
+        """`grid` is blocks, threads and shared bytes. `rest` is what follows the inputs' addresses."""
+        self._blocks, threads, self._shared_bytes = grid
+        size = 8 * inputs + -(-len(rest) // 8) * 8
+        self.scratch = [size] if size > CAPACITIES[-1] else []  # for a table that is too long for a launch
+        capacity = 8 if self.scratch else next(capacity for capacity in CAPACITIES if capacity >= size)
+        prelude += defines(CAPACITY=capacity, SPILLED=bool(self.scratch))
+        self.kernel = shared_kernel(f"concat/{stem}.cu", f"cat_{stem}", threads, prelude)
+        self._header, self._rest = header, rest.ljust(max(size, capacity) - 8 * inputs, b"\0")
 
-    def __call__(self, device: int, out: int, pointers: list[int]) -> None:
-        arguments = self._pack(self._header, out, *pointers, self._table)
-        if self.spilled:
-            fixed = len(self._header) + 8
-            table = self._upload(device, arguments[fixed:])
-            arguments = arguments[:fixed] + struct.pack("Q", table.data_ptr())
-        self.kernel.launch(device, self.blocks, arguments, self.shared_bytes)
+    def _uploads(self, inputs: Sequence[int], scratch: int) -> Iterator[Launch]:
+        most, words = CAPACITIES[-1] // 8, self.scratch[0] // 8
+        for first in range(0, words, most):
+            slots, count = inputs[first : first + most], min(most, words - first)
+            room = 8 * (most - len(slots))
+            rest = self._rest[8 * max(0, first - len(inputs)) :][:room].ljust(room, b"\0")
+            parts: list[Part] = [
+                Addresses([scratch], 8 * first),
+                struct.pack("Q", count),
+                Addresses(slots),
+                rest,
+            ]
+            yield Launch(UPLOAD, -(-count // UPLOAD.threads), parts)
 
-    @staticmethod
-    def _upload(device: int, table: bytes) -> torch.Tensor:
-        memory = torch.empty(len(table), dtype=torch.uint8, device=device)
-        for start in range(0, len(table), CAPACITIES[-1]):
-            part = table[start : start + CAPACITIES[-1]]
-            arguments = struct.pack(f"QQ{CAPACITIES[-1]}s", memory.data_ptr() + start, len(part) // 8, part)
-            UPLOAD.launch(device, -(-len(part) // 8 // UPLOAD.threads), arguments)
-        return memory
+    def launches(self, inputs: Sequence[int], result: int) -> list[Launch]:
+        """From their slots."""
+        parts: list[Part] = [self._header, Addresses([result, *inputs]), self._rest]
+        if not self.scratch:
+            return [Launch(self.kernel, self._blocks, parts, self._shared_bytes)]
+        parts[1:] = [Addresses([result, result + 1])]
+        return [
+            *self._uploads(inputs, result + 1),
+            Launch(self.kernel, self._blocks, parts, self._shared_bytes),
+        ]

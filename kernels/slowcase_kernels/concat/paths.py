@@ -1,7 +1,7 @@
 """Which kernel suits a layout."""
 
 from slowcase_kernels.concat import tiles, words
-from slowcase_kernels.concat.launches import FEW_INPUTS, Launch
+from slowcase_kernels.concat.launches import FEW_INPUTS, Table
 from slowcase_kernels.concat.layout import Layout
 
 WIDE = 600  # bytes in the mean input's row, from which few words straddle two inputs
@@ -9,7 +9,7 @@ FEW_ROWS = 8
 SMALL = 256 << 10  # bytes of output, below which latency is all that counts
 
 
-def choose(layout: Layout, itemsize: int, grain: int, out_offset: int, stretch: int | None) -> Launch | None:
+def choose(layout: Layout, itemsize: int, grain: int, out_offset: int, stretch: int | None) -> Table | None:
     """None where torch's element-by-element kernel is the better one."""
     rows, row_bytes, sources, _ = layout
     pitches = [source.pitch for source in sources]

@@ -1,39 +1,35 @@
-"""What one call of `cat` needs to know, worked out from its tensors' shapes and kept for the next."""
+"""Plan one call of `cat` from its tensors' shapes and addresses."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
+from slowcase_kernels.common.calls import LATER, Answer, Call
+from slowcase_kernels.common.dispatch import is_ampere_or_newer
+from slowcase_kernels.common.plans import Form, Launch, Plan
 from slowcase_kernels.common.runtime import sticky_stretch
 from slowcase_kernels.concat import layout as layouts
 from slowcase_kernels.concat import paths
-from slowcase_kernels.concat.launches import Launch
+from slowcase_kernels.concat.launches import FEW_INPUTS, Table
 from slowcase_kernels.concat.layout import Layout, View
+from slowcase_kernels.elementwise import strides
+from slowcase_kernels.elementwise.mapping import Array
+
+WORTH_PLANNING = 256 << 20  # bytes, from which one call may pay for its plan
+WORTH_TURNING = 1 << 20  # bytes of each input, from which it pays for a launch of its own
 
 
-@dataclass
-class Plan:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: int
+class Join(NamedTuple):
+    result: Form
+    dim: int
     layout: Layout
-    filled: list[int] | None  # the positions of the inputs that are not empty; None if that is all of them
-    _launches: dict[tuple[int, int], Launch | None] = field(default_factory=dict)
+    filled: list[int]  # the positions of the inputs that are not empty
 
-    @cached_property
-    def extents(self) -> list[int]:
-        return [source.extent for source in self.layout.sources]
-
-    def launch_for(self, out: int, pointers: Sequence[int]) -> Launch | None:
-        key = math.gcd(self.layout.grain, *pointers), out % 128
-        if key not in self._launches:
-            stretch = sticky_stretch(self.device) if self.device >= 0 else None
-            self._launches[key] = paths.choose(self.layout, self.dtype.itemsize, *key, stretch)
-        return self._launches[key]
+    def table(self, pointers: Sequence[int], out_offset: int, stretch: int | None) -> Table | None:
+        grain = math.gcd(self.layout.grain, *[pointers[index] for index in self.filled])
+        return paths.choose(self.layout, self.result.dtype.itemsize, grain, out_offset, stretch)
 
 
 def _dense_order(out: torch.Tensor) -> list[int] | None:
@@ -41,7 +37,7 @@ def _dense_order(out: torch.Tensor) -> list[int] | None:
     return order if out.permute(order).is_contiguous() else None
 
 
-def make(tensors: Sequence[torch.Tensor], dim: int, out: torch.Tensor | None) -> Plan | None:
+def join(tensors: Sequence[torch.Tensor], dim: int, out: torch.Tensor | None) -> Join | None:
     """For tensors of one type and device. None for an empty result, and for all that torch should refuse."""
     views: list[View] = [(tuple(tensor.shape), tensor.stride()) for tensor in tensors]
     # For old programs' sake, torch lets a tensor of shape (0,) join anything.
@@ -58,14 +54,40 @@ def make(tensors: Sequence[torch.Tensor], dim: int, out: torch.Tensor | None) ->
     if 0 in result or order is None or (out is not None and out.shape != result):
         return None
     filled = [index for index, (shape, _) in enumerate(views) if 0 not in shape]
-    first = tensors[0]
-    layout = layouts.describe([views[index] for index in filled], dim, order, first.itemsize)
-    strides = layouts.dense_strides(result, order)
-    return Plan(
-        result,
-        strides,
-        first.dtype,
-        first.get_device(),
-        layout,
-        None if len(filled) == len(views) else filled,
-    )
+    layout = layouts.describe([views[index] for index in filled], dim, order, tensors[0].itemsize)
+    steps = layouts.dense_strides(result, order) if out is None else out.stride()
+    return Join(Form(result, steps, tensors[0].dtype), dim, layout, filled)
+
+
+def _one_by_one(joined: Join, tensors: Sequence[torch.Tensor], out_offset: int) -> list[Launch]:
+    """A copy for each input, if there are few, and one is large and transposed."""
+    launches, shift, is_worth_it = [], 0, False
+    for slot in joined.filled if len(joined.filled) <= 2 * FEW_INPUTS else ():
+        tensor = tensors[slot]
+        target = Array(len(tensors), joined.result.strides, (out_offset + shift) % 128, shift)
+        source = Array(slot, tensor.stride(), tensor.data_ptr() % 16)
+        launches.append(strides.copy("cat", tensor.shape, tensor.itemsize, target, source))
+        is_worth_it |= launches[-1].kernel.name == "cat_turned" and tensor.nbytes >= WORTH_TURNING
+        shift += tensor.shape[joined.dim] * joined.result.strides[joined.dim] * tensor.itemsize
+    return launches if is_worth_it else []
+
+
+def plan(call: Call) -> Answer:
+    tensors, dim, out, can_wait = call
+    if not isinstance(first := tensors[0], torch.Tensor):
+        return None
+    if can_wait and first.nbytes * len(tensors) < WORTH_PLANNING:
+        return LATER
+    dtypes = {getattr(tensor, "dtype", None) for tensor in (*tensors, first if out is None else out)}
+    if (
+        len(dtypes) > 1
+        or not is_ampere_or_newer(first.get_device())
+        or not (joined := join(tensors, dim, out))
+    ):
+        return None
+    out_offset = 0 if out is None else out.data_ptr() % 128  # a new allocation is always aligned
+    pointers = [tensor.data_ptr() for tensor in tensors]
+    if table := joined.table(pointers, out_offset, sticky_stretch(first.get_device())):
+        return Plan(first.device, joined.result, table.launches(joined.filled, len(tensors)), table.scratch)
+    launches = _one_by_one(joined, tensors, out_offset)
+    return Plan(first.device, joined.result, launches) if launches else None

@@ -3,6 +3,7 @@
 // to memory, and the parameters hold its address. With many narrow inputs, a warp's reads are SCATTERED over it.
 
 #include "common/memory.cuh"
+#include "common/divisor.cuh"
 
 struct Table {
     u8* out;
@@ -13,19 +14,6 @@ struct Table {
         return (const T*)(table + byte);
     }
     DEVICE const u8* input(u32 index) const { return at<const u8*>(0)[index]; }
-};
-
-// Division by multiplying with floor(2^64 / value), which comes out at most one too low.
-struct Divisor {
-    u64 value, inverse;
-
-    template <class T> DEVICE T divide(T number, T& remainder) const {
-        const T quotient = sizeof(T) == 4 ? __umulhi(number, inverse >> 32) : __umul64hi(number, inverse);
-        remainder = number - quotient * (T)value;
-        if (remainder < (T)value) return quotient;
-        remainder -= value;
-        return quotient + 1;
-    }
 };
 
 // The last of entries[low..high] that starts at or before `column`.

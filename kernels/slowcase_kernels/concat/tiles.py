@@ -7,7 +7,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from slowcase_kernels.common.compiler import defines
-from slowcase_kernels.concat.launches import Launch, divisor
+from slowcase_kernels.common.plans import divisor
+from slowcase_kernels.concat.launches import Table
 from slowcase_kernels.concat.layout import Layout
 
 # Threads and bytes in a tile. Many narrow inputs need a large one, to read more than a few words of each.
@@ -81,7 +82,7 @@ def _period(row_bytes: int, window: int, word: int, grouped: bool, threads: int)
     return least
 
 
-def plan(layout: Layout, unit: int) -> Launch | None:
+def plan(layout: Layout, unit: int) -> Table | None:
     """For inputs that each have a pitch, and an aligned output. None if no tile fits in shared memory."""
     rows, row_bytes, sources, _ = layout
     word = max(unit, 4)
@@ -119,4 +120,4 @@ def plan(layout: Layout, unit: int) -> Launch | None:
         Unit=UNIT_TYPES[unit], Word=UNIT_TYPES[word], GROUPED=grouped, RAGGED=ragged, SCATTERED=crowded
     )
     blocks = len(groups) * -(-rows // tile_rows)
-    return Launch("tiles", prelude, (blocks, threads, shared), header, len(sources), table)
+    return Table("tiles", prelude, (blocks, threads, shared), header, len(sources), table)

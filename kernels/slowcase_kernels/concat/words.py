@@ -5,8 +5,9 @@ from bisect import bisect_right
 from itertools import accumulate
 
 from slowcase_kernels.common.compiler import defines
+from slowcase_kernels.common.plans import divisor
 from slowcase_kernels.common.runtime import STICKY_FROM
-from slowcase_kernels.concat.launches import FEW_INPUTS, Launch, divisor
+from slowcase_kernels.concat.launches import FEW_INPUTS, Table
 from slowcase_kernels.concat.layout import Layout, Source
 
 THREADS = 128
@@ -23,7 +24,7 @@ def _strided_segment(start: int, source: Source) -> list[int]:
     return [start, source.extent, *divisors, *strides, outermost]
 
 
-def plan(layout: Layout, grain: int, out_offset: int, stretch: int | None) -> Launch:
+def plan(layout: Layout, grain: int, out_offset: int, stretch: int | None) -> Table:
     """`grain` also divides every input's address; `out_offset` is the output's modulo 128."""
     rows, row_bytes, sources, _ = layout
     count, total = len(sources), rows * row_bytes
@@ -59,4 +60,4 @@ def plan(layout: Layout, grain: int, out_offset: int, stretch: int | None) -> La
     prelude = defines(ALIGNED=aligned, STRIDED=strided, HINTED=bool(hints), STICKY=sticky, WORDS=per_thread)
     prelude += defines(Index="u32" if small else "u64", SCATTERED=False, EAGER=eager)
     table = segments + struct.pack(f"{len(hints)}I", *hints)
-    return Launch("words", prelude, (blocks, THREADS, 0), header, count, table)
+    return Table("words", prelude, (blocks, THREADS, 0), header, count, table)

@@ -1,44 +1,66 @@
-"""Parse an expression, type it as torch would, and write it as CUDA. It is never run as Python."""
+"""Parse an expression, and evaluate it through torch. It is never run as Python."""
 
 import ast
 import operator
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
 Number = bool | int | float
 MAX_LENGTH = 1000
 MAX_DEPTH = 100
-BINARY: dict[type[ast.AST], tuple[str, Callable[..., Any]]] = {
-    ast.Add: ("+", operator.add),
-    ast.Sub: ("-", operator.sub),
-    ast.Mult: ("*", operator.mul),
-    ast.Div: ("/", operator.truediv),
-}
-# dtype: the type in memory, and the type that arithmetic is done in. Unsigned, because it wraps.
-C_TYPES = {
-    torch.bool: ("bool", "u32"),
-    torch.uint8: ("u8", "u32"),
-    torch.int8: ("signed char", "u32"),
-    torch.int16: ("short", "u32"),
-    torch.int32: ("int", "u32"),
-    torch.int64: ("i64", "u64"),
-    torch.float16: ("Half", "float"),
-    torch.bfloat16: ("BFloat16", "float"),
-    torch.float32: ("float", "float"),
-    torch.float64: ("double", "double"),
+BINARY: dict[type[ast.AST], str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "pow"}
+UNARY = ("abs", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "relu", "silu", "gelu")
+FUNCTIONS = dict.fromkeys(UNARY, 1) | {"max": 2, "min": 2}  # with their numbers of arguments
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if torch.is_tensor(base) or torch.is_tensor(exponent):
+        return base**exponent
+    # Python's own power could be complex, or take hours.
+    power = torch.tensor(base, dtype=torch.float64, device="cpu").pow(exponent).item()
+    is_whole = isinstance(base, int) and isinstance(exponent, int) and exponent >= 0 and abs(power) < 2**63
+    return base**exponent if is_whole else power
+
+
+def _unary(function: Callable[..., torch.Tensor], value: Any) -> Any:
+    if torch.is_tensor(value):
+        return function(value)
+    result = function(torch.tensor(value, dtype=torch.float64, device="cpu")).item()
+    return int(result) if isinstance(value, int) and function in (torch.abs, torch.relu) else result
+
+
+def _extreme(name: str, a: Any, b: Any) -> Any:
+    if torch.is_tensor(a) and torch.is_tensor(b):
+        return torch.maximum(a, b) if name == "max" else torch.minimum(a, b)
+    tensor, number = (a, b) if torch.is_tensor(a) else (b, a)
+    if not torch.is_tensor(tensor):
+        return max(a, b) if name == "max" else min(a, b)
+    return tensor.clamp(min=number) if name == "max" else tensor.clamp(max=number)
+
+
+BY_SYMBOL: dict[str, Callable[..., Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "neg": operator.neg,
+    "pow": _power,
+    **{name: partial(_unary, getattr(torch, name, None) or getattr(functional, name)) for name in UNARY},
+    **{name: partial(_extreme, name) for name in ("max", "min")},
 }
 
 
-@dataclass(frozen=True)
-class Operation:
+class Operation(NamedTuple):
     symbol: str
-    apply: Callable[..., Any]
     operands: tuple["Node", ...]
+
+    def apply(self, *values: Any) -> Any:
+        return BY_SYMBOL[self.symbol](*values)
 
 
 Node = Operation | str | Number  # a str is a name
@@ -73,11 +95,16 @@ def _convert(node: ast.expr, depth: int) -> Node:
         case ast.UnaryOp(op=ast.UAdd(), operand=operand):
             return _convert(operand, depth + 1)
         case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return Operation("-", operator.neg, (_convert(operand, depth + 1),))
+            return Operation("neg", (_convert(operand, depth + 1),))
         case ast.BinOp(left=left, op=op, right=right) if type(op) in BINARY:
-            return Operation(*BINARY[type(op)], (_convert(left, depth + 1), _convert(right, depth + 1)))
+            return Operation(BINARY[type(op)], (_convert(left, depth + 1), _convert(right, depth + 1)))
+        case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in FUNCTIONS:
+            if len(arguments) != (count := FUNCTIONS[name]):
+                raise ValueError(f"{name} takes {('one argument', 'two arguments')[count - 1]}.")
+            return Operation(name, tuple(_convert(argument, depth + 1) for argument in arguments))
     raise ValueError(
-        f"An expression may hold names, numbers, + - * / and brackets, not {ast.unparse(node)!r}."
+        "An expression may hold names, numbers, + - * / **, brackets and the functions "
+        f"{', '.join(FUNCTIONS)}; not {ast.unparse(node)!r}."
     )
 
 
@@ -90,46 +117,5 @@ def names_in(node: Node) -> set[str]:
 def evaluate(node: Node, values: Mapping[str, Any]) -> Any:
     """With Python's own operators: on numbers, or on tensors through torch."""
     if isinstance(node, Operation):
-        return node.apply(*(evaluate(operand, values) for operand in node.operands))
+        return node.apply(*[evaluate(operand, values) for operand in node.operands])
     return values[node] if isinstance(node, str) else node
-
-
-@dataclass(frozen=True)
-class Formula:
-    """CUDA text over the elements `x0, x1, ...` and the launch's scalars `s0, s1, ...`."""
-
-    code: str
-    dtype: torch.dtype
-    scalars: tuple[tuple[Node, str], ...]  # each part that has no tensor in it, and its C type
-
-
-def to_cuda(root: Node, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, type]) -> Formula:
-    """`tensors` are stand-ins, whose dtype and number of dimensions decide the promotion."""
-    positions = {name: position for position, name in enumerate(tensors)}
-    scalars: list[tuple[Node, str]] = []
-
-    def number_like(node: Node) -> Number:
-        if not isinstance(node, Operation):
-            return (numbers[node] if isinstance(node, str) else type(node))(1)  # type: ignore[no-any-return]
-        return type(node.apply(*map(number_like, node.operands)))(1)  # type: ignore[no-any-return]
-
-    def visit(node: Node) -> tuple[str, Any]:
-        if isinstance(node, str) and node in tensors:
-            return f"x{positions[node]}", tensors[node]
-        if not isinstance(node, Operation) or not names_in(node) & tensors.keys():
-            return "", number_like(node)
-        visited = [visit(operand) for operand in node.operands]
-        result = node.apply(*(stand_in for _, stand_in in visited))
-        stored, arithmetic = C_TYPES[result.dtype]
-        terms = []
-        for operand, (code, _) in zip(node.operands, visited, strict=True):
-            if code:
-                terms.append(f"({arithmetic})({stored}){code}")
-            else:
-                terms.append(f"s{len(scalars)}")
-                scalars.append((operand, arithmetic))
-        text = f" {node.symbol} ".join(terms) if len(terms) == 2 else node.symbol + terms[0]
-        return f"({stored})({text})", result
-
-    code, result = visit(root)
-    return Formula(code, result.dtype, tuple(scalars))

@@ -1,4 +1,4 @@
-// out[i] = EXPRESSION(inputs[i]): every rung of the ladder, and `transform` itself.
+// out[i] = EXPRESSION(inputs[i]): every rung of the ladder, and `transform` on flat arrays.
 // The prelude sets Out, EXPRESSION, the lists INPUTS, UNIFORMS and SCALARS, and the shape of the work:
 //   ITEMS   elements in one load or store
 //   UNROLL  loads from each input that a thread issues before it uses the first
@@ -7,6 +7,7 @@
 
 #include "common/memory.cuh"
 #include "common/numbers.cuh"
+#include "elementwise/functions.cuh"
 
 #define POINTER(x, T, ...) const T* x;
 #define SCALAR(s, T) alignas(8) T s;

@@ -1,14 +1,13 @@
-"""Specialize and launch map.cu. The choices are pure functions of sizes and addresses."""
+"""Specialize map.cu and plan its launch. The choices are pure functions of sizes and addresses."""
 
-import ctypes
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import zip_longest
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from slowcase_kernels.common.compiler import defines
-from slowcase_kernels.common.runtime import STICKY_FROM, Kernel, sticky_stretch
+from slowcase_kernels.common.plans import Addresses, Launch, Part
+from slowcase_kernels.common.runtime import STICKY_FROM, Kernel, shared_kernel
 
 WORD = 16  # bytes in the widest load
 LINE = 128
@@ -18,6 +17,13 @@ HOPPER_SHARED = 228 << 10  # bytes on an SM
 class Element(NamedTuple):
     c_type: str
     size: int
+
+
+class Array(NamedTuple):
+    slot: int
+    strides: Sequence[int]  # in elements
+    offset: int  # of its first byte from a whole word, or for an output, from a whole line
+    shift: int = 0  # of that byte from the slot's address
 
 
 class Shape(NamedTuple):
@@ -72,12 +78,6 @@ def split(count: int, items: int, out: int, size: int, inputs: Sequence[int], si
     return Split(min(head, count), max((count - head) // items - 1, 0), aligned)
 
 
-def _packable(value: float, c_type: str) -> float:
-    if c_type == "float":
-        return ctypes.c_float(value).value  # overflows to infinity, where struct would raise
-    return value if c_type == "double" else int(value) % (1 << int(c_type[1:]))
-
-
 @dataclass(eq=False)
 class Map:
     """One expression over elements of fixed types."""
@@ -90,57 +90,46 @@ class Map:
     uniforms: Sequence[Element] = ()  # tensors of no dimensions, numbered after the inputs
     scalars: Sequence[str] = ()
     header: str = ""  # CUDA text that defines the element types, if they are not torch's
-    _kernels: dict[tuple[tuple[bool, ...], bool, bool], Kernel] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        formats = {"u32": "I4x", "u64": "Q", "float": "f4x", "double": "d"}
-        pointers = "Q" * (len(self.inputs) + len(self.uniforms))
-        self._pack = struct.Struct("=Qqqqq" + pointers + "".join(formats[t] for t in self.scalars)).pack
-        self._sizes = [element.size for element in self.inputs]
-        self._loaded = self.shape.items * sum(self._sizes)  # bytes for one pack
+    def defines(self) -> str:
+        """Those that the strided kernels take too."""
+        scalars = " ".join(f"X(s{i}, {c_type})" for i, c_type in enumerate(self.scalars))
+        values = {"NAME": self.name, "Out": self.out.c_type, "EXPRESSION": f"(Out)({self.code})"}
+        return self.header + defines(**values, **{"SCALARS(X)": scalars})
 
     def kernel(
         self, aligned: tuple[bool, ...] | None = None, ragged: bool = False, sticky: bool = False
     ) -> Kernel:
-        aligned = aligned or (True,) * len(self.inputs)
-        if (aligned, ragged, sticky) not in self._kernels:
-            inputs = zip(self.inputs, aligned, strict=True)
-            values = {
-                "NAME": self.name,
-                "Out": self.out.c_type,
-                "EXPRESSION": f"(Out)({self.code})",
-                "INPUTS(X)": " ".join(f"X(x{i}, {e.c_type}, {int(a)})" for i, (e, a) in enumerate(inputs)),
-                "UNIFORMS(X)": " ".join(
-                    f"X(x{i}, {e.c_type})" for i, e in enumerate(self.uniforms, len(aligned))
-                ),
-                "SCALARS(X)": " ".join(f"X(s{i}, {c_type})" for i, c_type in enumerate(self.scalars)),
-                "ITEMS": self.shape.items,
-                "UNROLL": self.shape.unroll,
-                "STEPS": self.shape.steps,
-                "RAGGED": ragged,
-                "STICKY": sticky,
-            }
-            prelude = self.header + defines(**values)
-            limit = sticky and self.shape.sticky_blocks
-            shared_bytes = room_for(limit, HOPPER_SHARED) if limit else self.shape.shared_bytes
-            self._kernels[aligned, ragged, sticky] = Kernel(
-                "elementwise/map.cu", self.name, self.shape.threads, prelude, shared_bytes
-            )
-        return self._kernels[aligned, ragged, sticky]
+        inputs = enumerate(zip(self.inputs, aligned or (True,) * len(self.inputs), strict=True))
+        uniforms = enumerate(self.uniforms, len(self.inputs))
+        values = {
+            "INPUTS(X)": " ".join(f"X(x{i}, {e.c_type}, {int(a)})" for i, (e, a) in inputs),
+            "UNIFORMS(X)": " ".join(f"X(x{i}, {e.c_type})" for i, e in uniforms),
+            "ITEMS": self.shape.items,
+            "UNROLL": self.shape.unroll,
+            "STEPS": self.shape.steps,
+            "RAGGED": ragged,
+            "STICKY": sticky,
+        }
+        limit = sticky and self.shape.sticky_blocks
+        shared_bytes = room_for(limit, HOPPER_SHARED) if limit else self.shape.shared_bytes
+        prelude = self.defines() + defines(**values)
+        return shared_kernel("elementwise/map.cu", self.name, self.shape.threads, prelude, shared_bytes)
 
-    def launch(
-        self, device: int, count: int, out: int, pointers: Sequence[int], scalars: Sequence[float]
-    ) -> None:
-        """`pointers` are the inputs' addresses, then the uniforms'."""
+    def planned(
+        self, count: int, arrays: Sequence[Array], scalars: Sequence[Part], stretch: int | None
+    ) -> Launch:
+        """`arrays` are the output, the inputs and the uniforms."""
         items, unroll, steps, threads, _, may_stick, _ = self.shape
-        head, packs, aligned = split(count, items, out, self.out.size, pointers, self._sizes)
-        if head:
-            out += head * self.out.size
-            pointers = [p + head * size for p, size in zip_longest(pointers, self._sizes, fillvalue=0)]
-        tile, tail = threads * unroll * steps, count - head - packs * items
-        blocks, stretch = -(-packs // tile) or 1, sticky_stretch(device) if may_stick else None
-        release_from = blocks - (stretch or 0) // (tile * self._loaded)
-        sticky = bool(stretch and all(aligned) and packs * self._loaded >= STICKY_FROM * stretch)
-        values = map(_packable, scalars, self.scalars)
-        kernel = self.kernel(aligned, bool(head or tail or packs % tile), sticky)
-        kernel.launch(device, blocks, self._pack(out, head, packs, tail, release_from, *pointers, *values))
+        sizes, (out, *inputs) = [element.size for element in self.inputs], [array.offset for array in arrays]
+        head, packs, aligned = split(count, items, out, self.out.size, inputs, sizes)
+        tile, tail, loaded = threads * unroll * steps, count - head - packs * items, items * sum(sizes)
+        blocks, stretch = -(-packs // tile) or 1, stretch if may_stick else None
+        release_from = blocks - (stretch or 0) // (tile * loaded)
+        sticky = bool(stretch and all(aligned) and packs * loaded >= STICKY_FROM * stretch)
+        steps_of = [self.out.size, *sizes, *[0] * len(self.uniforms)]
+        first, *rest = (
+            Addresses([a.slot], a.shift + head * s) for a, s in zip(arrays, steps_of, strict=True)
+        )
+        parts = [first, struct.pack("4q", head, packs, tail, release_from), *rest, *scalars]
+        return Launch(self.kernel(aligned, bool(head or tail or packs % tile), sticky), blocks, parts)

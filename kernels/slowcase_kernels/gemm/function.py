@@ -1,18 +1,19 @@
-"""`matmul`: the call itself, and its place in autograd and torch.compile."""
+"""`matmul` and `linear`: the calls themselves, and their place in autograd and torch.compile."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from slowcase_kernels.common.dispatch import is_ampere_or_newer, is_plain, operator
-from slowcase_kernels.common.memo import Memo
 from slowcase_kernels.common.overlap import may_overlap, overlaps_itself
-from slowcase_kernels.common.torch_internals import in_forward_ad, new_result
-from slowcase_kernels.gemm import products, staging
-from slowcase_kernels.gemm.hopper import HalfProduct
+from slowcase_kernels.common.torch_internals import in_forward_ad
+from slowcase_kernels.gemm import products, split_fp32, staging
+from slowcase_kernels.gemm.plans import LINEAR, PLAIN, PRODUCT
+from slowcase_kernels.gemm.products import torch_mm
 
 TYPES = (torch.float16, torch.bfloat16, torch.float32)
+_torch_matmul, _torch_linear = torch.matmul, functional.linear  # a program may put ours in their place
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -21,43 +22,53 @@ def matmul(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor | None = None)
     Matrices in pinned host memory are multiplied on the current GPU, and the call waits for the result.
     docs/kernels.md lists the cases that go to torch.
     """
-    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
-        return torch.matmul(a, b, out=out)
-    if a.ndim > 2 and b.ndim == 2 and out is None:  # a batch through a linear layer
-        return matmul(a.flatten(0, -2), b).view(*a.shape[:-1], b.shape[1])
-    if torch.compiler.is_compiling():
-        return _OPERATOR(a, b) if out is None and a.is_cuda and _agree(a, b) else torch.matmul(a, b, out=out)
-    if out is None and not in_forward_ad() and (product := _fast_path(a, b)) is not None:
+    is_direct = not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cuda"))
+    if is_direct and (product := PRODUCT.run((a, b), PLAIN, out, False)) is not None:
         return product
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return _torch_matmul(a, b, out=out)
+    if a.ndim > 2 and b.ndim == 2 and out is None:  # a batch through a linear layer
+        return _unplanned(a.flatten(0, -2), b, None).view(*a.shape[:-1], b.shape[1])
+    return _unplanned(a, b, out)
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`torch.nn.functional.linear`, through `matmul`'s kernels. In fp16 and bf16 the bias is fused."""
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cuda"):
+        return _torch_linear(x, weight, bias)
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    if (product := PRODUCT.run(operands, LINEAR, None, False)) is not None:
+        return product
+    if not (is_plain(operands) and _is_large_fp32(x, weight, bias)):
+        return _torch_linear(x, weight, bias)
+    return matmul(x, weight.T) if bias is None else matmul(x, weight.T) + bias
+
+
+def _is_large_fp32(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    """Unless torch may use TF32, which is faster still."""
+    kinds = {(tensor.dtype, tensor.is_cuda) for tensor in (x, weight, x if bias is None else bias)}
+    if (
+        kinds != {(torch.float32, True)}
+        or weight.ndim != 2
+        or x.shape[-1:] != weight.shape[1:]
+        or not x.numel()
+    ):
+        return False
+    is_large = split_fp32.suits(x.numel() // x.shape[-1], *weight.shape)
+    return is_large and torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+
+def _unplanned(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    if torch.compiler.is_compiling():
+        return _OPERATOR(a, b) if out is None and a.is_cuda and _agree(a, b) else _torch_matmul(a, b, out=out)
     tensors = (a, b) if out is None else (a, b, out)
     if not (is_plain(tensors) and _agree(a, b) and not in_forward_ad()):
-        return torch.matmul(a, b, out=out)
+        return _torch_matmul(a, b, out=out)
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or tensors[-1].requires_grad):
-        return _OPERATOR(a, b) if out is None else torch.matmul(a, b, out=out)
+        return _OPERATOR(a, b) if out is None else _torch_matmul(a, b, out=out)
+    if out is None and a.is_cuda and a.itemsize == 2 and products.sms_for(a, b):
+        return torch_mm(a, b)  # its plan has been put off
     return _compute(a, b, out)
-
-
-def _fast_path(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
-    """The commonest call, with the least work for the host. None if it is another."""
-    _, launch, tracked = _memo.look_up((a, b))
-    if not launch or (tracked and torch.is_grad_enabled()):
-        return None
-    left, right, device = a.data_ptr(), b.data_ptr(), a.get_device()
-    if (left | right) % 16:
-        return None
-    launch(device, left, right, out := new_result(launch.shape, (launch.shape[1], 1), a.dtype, device))
-    return out
-
-
-def _plan(operands: Sequence[torch.Tensor]) -> HalfProduct | None:
-    a, b = operands
-    ours = (
-        a.is_cuda and _agree(a, b) and is_ampere_or_newer(a.get_device()) and not (a.is_neg() or b.is_neg())
-    )
-    return products.planned_launch(a, b) if ours else None
-
-
-_memo = Memo(_plan)
 
 
 def _agree(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -72,7 +83,7 @@ def _compute(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) 
     if out is not None:
         _check_out(a, b, out, shape)
     if a.is_neg() or b.is_neg() or (out is not None and out.is_neg()):
-        return torch.mm(a, b, out=out)
+        return torch_mm(a, b, out=out)
     if a.is_cuda and is_ampere_or_newer(a.get_device()):
         out = a.new_empty(shape) if out is None else out
         products.multiply(a, b, out)
@@ -82,7 +93,7 @@ def _compute(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) 
         result = out if direct and out is not None else torch.empty(shape, dtype=a.dtype, pin_memory=True)
         staging.multiply(a, b, result, products.in_blocks)
         return result if direct or out is None else out.copy_(result)
-    return torch.mm(a, b, out=out)
+    return torch_mm(a, b, out=out)
 
 
 def _check_out(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, shape: tuple[int, int]) -> None:

@@ -2,6 +2,7 @@
 //   BUFFERS     each consumer's, through which C leaves by bulk copy. With none, threads store it themselves.
 //   PIECE_ROWS  in a buffer
 //   PARTIAL     K is split, and each split's sums are stored as they are
+//   BIASED      a row of `bias` is added, before the sums are rounded
 
 #include "gemm/pipeline.cuh"
 
@@ -12,7 +13,14 @@ struct Arguments {
     TensorMap map;
     void* out;
     u64 row_stride, column_stride;
+    const u16* bias;
 };
+
+// A thread's sums in a slab lie in two columns, eight apart.
+DEVICE u32 biases_of(const Arguments& args, const Work& work, u32 slab) {
+    const u32 column = first_column(work, slab), last = args.problem.n - 1;
+    return PARTIAL && work.split ? 0 : args.bias[min(column, last)] | (u32)args.bias[min(column + 8, last)] << 16;
+}
 
 DEVICE void store_in_bulk(const Arguments& args, const Work& work, u32 slab, const Sums& sums, u32 buffers, u32& turn) {
     const u32 lane = threadIdx.x % 32, word = threadIdx.x % 128 / 32 * 2 + lane / 8 % 2;
@@ -61,12 +69,16 @@ KERNEL matmul_half(const __grid_constant__ Arguments args) {
             if (step) previous.release();
         }
         // end: consume
+        u32 biases[SLABS];  // fetched while the last products run
+        for (u32 i = 0; BIASED && i < SLABS; i++) biases[i] = biases_of(args, work, consumer * SLABS + i);
         wait_for_products<0>();
         previous.release();
         const u32 buffers = stage.memory + STAGES * STAGE_BYTES + consumer * BUFFERS * PIECE_BYTES;
 #pragma unroll
         for (u32 i = 0; i < SLABS; i++) {
             pin(sums[i]);
+#pragma unroll
+            for (u32 j = 0; BIASED && j < ROWS / 2; j++) sums[i][j] += widened(biases[i] >> j / 2 % 2 * 16);
             if constexpr (BUFFERS > 0) store_in_bulk(args, work, consumer * SLABS + i, sums[i], buffers, turn);
             else store_directly(args, work, consumer * SLABS + i, sums[i]);
         }

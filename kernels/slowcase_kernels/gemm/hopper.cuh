@@ -66,6 +66,12 @@ DEVICE u32 rounded_pair(float low, float high) {
     return pair;
 }
 
+DEVICE float widened(u16 bits) {
+    float value;
+    asm("cvt.f32." TEXT(TYPE) " %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
 // Rounds a warp's 16 x 16 sums and stores them transposed. Each lane names one row of eight elements.
 DEVICE void store_transposed(u32 row, const float* s) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),

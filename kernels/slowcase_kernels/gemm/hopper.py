@@ -1,14 +1,16 @@
-"""Specialize and launch the Hopper kernels."""
+"""Specialize the Hopper kernels, and lay out their launches."""
 
 import struct
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from slowcase_kernels.common.compiler import defines
+from slowcase_kernels.common.plans import Addresses, Launch, Part, TensorMap
 from slowcase_kernels.common.runtime import Kernel
-from slowcase_kernels.gemm.tensor_maps import Matrix, as_rows, encode
+from slowcase_kernels.common.tensor_maps import MAP_BYTES, Matrix, as_rows
 from slowcase_kernels.gemm.tiling import DEPTH, Tiling
 
 TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -33,7 +35,12 @@ class Operand(NamedTuple):
 
 @cache
 def kernel(
-    stem: str, tiling: Tiling, dtype: torch.dtype, along_k: tuple[bool, bool], partial: bool
+    stem: str,
+    tiling: Tiling,
+    dtype: torch.dtype,
+    along_k: tuple[bool, bool],
+    partial: bool,
+    biased: bool = False,
 ) -> Kernel:
     sums = range(tiling.rows // 2)
     prelude = defines(
@@ -52,6 +59,7 @@ def kernel(
         PIECE_ROWS=f"{tiling.buffers.rows}u",
         BOX_ROWS=tiling.box_rows,
         PARTIAL=partial,
+        BIASED=biased,
     )
     threads, shared = 128 * (tiling.consumers + 1), tiling.shared_bytes
     return Kernel(f"gemm/{stem}.cu", f"matmul_{stem}", threads, prelude, shared, hopper_only=True)
@@ -79,8 +87,17 @@ class Pipeline:
         last = (max(0, -(-size // 8) * 8 - tile) for size, tile in ((m, tiling.rows), (n, tiling.columns)))
         self._sizes = struct.pack("10I24x", m, n, *last, down, across, band, steps, split_steps, works)
 
-    def pack(self, a: int, b: int) -> bytes:
-        return encode(a, *self._a) + encode(b, *self._b) + self._sizes
+    def parts(self, a: int, b: int) -> list[Part]:
+        """From the operands' slots."""
+        return [TensorMap(a, *self._a), TensorMap(b, *self._b), self._sizes]
+
+
+class Slots(NamedTuple):
+    a: int
+    b: int
+    bias: int
+    out: int
+    partials: int
 
 
 class HalfProduct:
@@ -94,25 +111,32 @@ class HalfProduct:
         dtype: torch.dtype,
         tiling: Tiling,
         sms: int,
+        biased: bool = False,
     ) -> None:
-        self.shape = sizes[:2]
+        self._shape, self._dtype, self._biased = sizes[:2], dtype, biased
         self._pipeline = Pipeline(sizes, *operands, tiling, sms)
-        self._partial = self._pipeline.splits > 1
-        tiling = tiling._replace(direct=self._partial or not out)
+        splits = self._pipeline.splits
+        self.scratch = [4 * splits * sizes[0] * sizes[1]] if splits > 1 else []  # for the partial sums
+        tiling = tiling._replace(direct=splits > 1 or not out)
         self._out = (out, tiling.box_rows) if out and not tiling.direct else None
         along_k = operands[0].along_k, operands[1].along_k
-        self.kernel = kernel("half", tiling._replace(splits=1), dtype, along_k, self._partial)
+        self._kernel = kernel("half", tiling._replace(splits=1), dtype, along_k, splits > 1, biased)
 
-    def __call__(self, device: int, a: int, b: int, out: torch.Tensor) -> None:
-        pipeline, address = self._pipeline, out.data_ptr()
-        if self._out:
-            rest = encode(address, *self._out) + bytes(64)
-        else:
-            sums = out.new_empty((pipeline.splits, *out.shape), dtype=torch.float32) if self._partial else out
-            rest = struct.pack("128x3Q40x", sums.data_ptr(), *out.stride())
-        self.kernel.launch(device, pipeline.blocks, pipeline.pack(a, b) + rest)
-        if self._partial:
-            count, adder = out.numel(), reducer(out.dtype)
-            sizes = (count, out.shape[1], pipeline.splits)
-            arguments = struct.pack("4Q3I4x", sums.data_ptr(), address, *out.stride(), *sizes)
-            adder.launch(device, -(-count // adder.threads), arguments)
+    def launches(self, slots: Slots, out_strides: Sequence[int]) -> list[Launch]:
+        pipeline, strides = self._pipeline, struct.pack("2Q", *out_strides)
+        parts = pipeline.parts(slots.a, slots.b)
+        parts += [TensorMap(slots.out, *self._out) if self._out else bytes(MAP_BYTES)]
+        parts += [Addresses([slots.partials if self.scratch else slots.out]), strides]
+        parts += [Addresses([slots.bias]) if self._biased else bytes(8), bytes(32)]
+        launches = [Launch(self._kernel, pipeline.blocks, parts)]
+        if self.scratch:
+            (m, n), adder = self._shape, reducer(self._dtype)
+            sizes = struct.pack("3I4x", m * n, n, pipeline.splits)
+            launches += [
+                Launch(
+                    adder,
+                    -(-m * n // adder.threads),
+                    [Addresses([slots.partials, slots.out]), strides, sizes],
+                )
+            ]
+        return launches

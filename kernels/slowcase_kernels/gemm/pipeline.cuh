@@ -117,10 +117,13 @@ DEVICE void run_pipeline(const Problem& problem, Consume consume, Finish finish)
     }
 }
 
+DEVICE u32 first_column(const Work& work, u32 slab) {
+    return work.column + 64 * slab + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+}
+
 // Calls `use(i, row, column)` with the place in C of each of a thread's sums, even if that is outside.
 template <class Use> DEVICE void each_place(const Work& work, u32 slab, Use use) {
-    const u32 lane = threadIdx.x % 32, top = work.row + lane % 4 * 2;
-    const u32 left = work.column + 64 * slab + threadIdx.x % 128 / 32 * 16 + lane / 4;
+    const u32 top = work.row + threadIdx.x % 4 * 2, left = first_column(work, slab);
 #pragma unroll
     for (u32 i = 0; i < ROWS / 2; i++) use(i, top + i / 4 * 8 + i % 2, left + i / 2 % 2 * 8);
 }

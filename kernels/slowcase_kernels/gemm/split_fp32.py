@@ -11,9 +11,10 @@ import struct
 
 import torch
 
+from slowcase_kernels.common.plans import Launch
+from slowcase_kernels.common.tensor_maps import Matrix
 from slowcase_kernels.gemm import hopper, portable
 from slowcase_kernels.gemm.portable import Tile
-from slowcase_kernels.gemm.tensor_maps import Matrix
 from slowcase_kernels.gemm.tiling import Tiling
 
 MAX_DEPTH = 1 << 24  # risks are counted in 32 bits
@@ -82,9 +83,9 @@ class SplitProduct:
         pipeline = hopper.Pipeline((m, n, pitch), next(operands), next(operands), TILING, self._sms)
         scales = (_take(left.largest, rows).data_ptr(), _take(right.largest, columns).data_ptr())
         rest = struct.pack("6Qi12x", out.data_ptr(), *out.stride(), *scales, self._risks.data_ptr(), limit)
-        problem = pipeline.pack(_take(left.parts, rows).data_ptr(), _take(right.parts, columns).data_ptr())
+        parts = _take(left.parts, rows).data_ptr(), _take(right.parts, columns).data_ptr()
         kernel = hopper.kernel("single", TILING, torch.float16, (True, True), False)
-        kernel.launch(out.get_device(), pipeline.blocks, problem + rest)
+        Launch(kernel, pipeline.blocks, [*pipeline.parts(0, 1), rest]).run(out.get_device(), parts)
         a, b = _take(left.whole, rows), _take(right.whole, columns).T
         portable.by_pointers(a, b, out, IN_DOUBLE, in_double=True, gate=(self._risks, limit))
 

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import textwrap
 from collections.abc import Callable
 
@@ -40,6 +41,16 @@ def _injection() -> str:
             str(error), "apt install gcc" if "compiler" in str(error) else abilities.REINSTALL
         ) from None
     return "the CUPTI library is built"
+
+
+def _launcher() -> str:
+    """In a process of its own, since the workbench does not import the kernels. It may have to be built."""
+    abilities.nvidia_gpu()
+    script = "from slowcase_kernels.common import native; native.launcher()"
+    if (done := subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)).returncode:
+        cause = done.stderr.strip().rpartition("\n")[2].rpartition("cannot be used: ")[2].rstrip(".")
+        raise Lacking(cause, "apt install g++ python3-dev")
+    return "it is built"
 
 
 def _nvcc() -> str:
@@ -93,6 +104,7 @@ ON_THE_GPU = {
     "injection": (_injection, "versus times only the wall clock, and accesses are not measured"),
     "counters": (_counters, "explain() takes no counters=True"),
     "CuPy": (abilities.cupy, "our kernels cannot run, and their notebooks replay"),
+    "native launcher": (_launcher, "our kernels cost the host more, and patch() changes nothing"),
 }
 TOOLS = {
     "Triton": (abilities.triton, "torch.compile is skipped, and the notebooks on products replay"),

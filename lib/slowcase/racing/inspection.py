@@ -18,7 +18,9 @@ from slowcase.model.launches import Launches
 from slowcase.model.trace import Activity, demangled
 
 Run = Callable[[Path], None]  # the program, with its launches inspected into a folder
-Rebuilds = Callable[[str], Iterable[bytes]]  # for a symbol: cubins with line information, that may be of it
+Rebuilds = Callable[
+    [str, bytes], Iterable[bytes]
+]  # from a symbol and its cubin: others, with line information
 MOST_INSPECTED = 3
 CLOSED = "it is NVIDIA's closed code"
 NOT_LAUNCHED = "its launch was not seen, as in a CUDA graph"
@@ -47,7 +49,7 @@ def _with_line_information(launch: Launch, code: Disassembly, rebuilds: Rebuilds
     assert launch.binary
     if binaries.embedded_ptx(launch.binary.read_bytes()):
         return launch.binary
-    for cubin in rebuilds(launch.symbol):
+    for cubin in rebuilds(launch.symbol, launch.binary.read_bytes()):
         (path := launch.binary.with_suffix(".rebuilt")).write_bytes(cubin)
         with suppress(UsageError):
             if nvidia.read_file(path, launch.symbol)["instructions"] == code["instructions"]:
@@ -97,7 +99,7 @@ def _count(orders: Sequence[Order], run: Run, folder: Path) -> None:
 
 
 def look_inside(
-    kernels: Sequence[tuple[Activity, Launches]], arch: str, run: Run, rebuilds: Rebuilds = lambda symbol: ()
+    kernels: Sequence[tuple[Activity, Launches]], arch: str, run: Run, rebuilds: Rebuilds = lambda *_: ()
 ) -> None:
     """Fills in the longest kernels' code and counts, or why they have none. Runs the program up to twice."""
     if not (kernels := kernels[:MOST_INSPECTED]):

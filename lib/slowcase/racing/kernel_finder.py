@@ -100,19 +100,30 @@ class KernelFinder:
         yield from filter(_is_cupys, self.kernels.values())
         yield from (one for one in gc.get_objects() if _is_cupys(one) and id(one) not in self.kernels)
 
-    def rebuilds(self, symbol: str, arch: str) -> Iterator[bytes]:
+    def _with_sources(self, name: str) -> list[Any]:
+        """Those that were seen, or else all that are loaded: slowcase's own are launched from C++."""
+
+        def is_named(kernel: Any) -> bool:
+            return _is_kernel(kernel) and hasattr(type(kernel), "source") and kernel.name == name
+
+        loaded = (one for one in gc.get_objects() if type(one).__name__ == "Kernel" and is_named(one))
+        return list(filter(is_named, self.kernels.values())) or [
+            one for one in loaded if getattr(one, "is_loaded", False)
+        ]
+
+    def rebuilds(self, symbol: str, binary: bytes, arch: str) -> Iterator[bytes]:
         """Cubins with line information, from each source that the symbol may be in."""
-        for kernel in self.kernels.values():
-            if hasattr(type(kernel), "source") and kernel.name == symbol:
-                with suppress(UsageError):
-                    yield nvidia.compile_source(kernel.source, arch, ["-std=c++17", "-lineinfo"])
+        likeliest_first = sorted(self._with_sources(symbol), key=lambda kernel: kernel.binary(arch) != binary)
+        for kernel in likeliest_first[:MOST_REBUILT]:
+            with suppress(UsageError):
+                yield nvidia.compile_source(kernel.source, arch, ["-std=c++17", "-lineinfo"])
         sources = (source for kernel in self._cupys() for source in _cupy_sources(kernel, symbol))
         yield from filter(None, (_as_cupy_builds(*source, arch) for source in islice(sources, MOST_REBUILT)))
 
     def code(self, name: str, registers: int, arch: str) -> dict[str, Any] | None:
         """For a kernel whose binary CUPTI has not given. None unless just one kernel can be meant."""
         candidates = [kernel for kernel in self.kernels.values() if getattr(kernel, "name", None) == name]
-        found = []
+        candidates, found = candidates or self._with_sources(name), []
         for kernel in candidates or [one for one in self._cupys() if getattr(one, "name", None) == name]:
             with suppress(UsageError):
                 found.append(disassemble(kernel, arch))

@@ -8,7 +8,9 @@ from functools import cache
 
 import torch
 
+from slowcase_kernels.common.calls import Call
 from slowcase_kernels.common.compiler import defines
+from slowcase_kernels.common.plans import Plan
 from slowcase_kernels.common.runtime import Kernel
 from slowcase_kernels.concat import plans
 from slowcase_kernels.concat.tiles import UNIT_TYPES
@@ -76,7 +78,6 @@ RUNGS = {
 
 def kernel_of_cat(tensors: Sequence[torch.Tensor], dim: int) -> Kernel:
     """The kernel that `cat` launches for these tensors."""
-    plan = plans.make(tensors, dim, None)
-    if not (plan and (launch := plan.launch_for(0, [tensor.data_ptr() for tensor in tensors]))):
+    if not isinstance(plan := plans.plan(Call(tensors, dim, None)), Plan):
         raise ValueError("cat hands these tensors to torch.")
-    return launch.kernel
+    return plan.launches[-1].kernel

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from slowcase_kernels.common.calls import Operation
 from slowcase_kernels.common.compiler import triton_lacks
-from slowcase_kernels.common.memo import Memo
-from slowcase_kernels.concat import function
+from slowcase_kernels.concat import function, plans
 from slowcase_kernels.concat.case.ladder import Rung
 from slowcase_kernels.elementwise.function import transform
 
@@ -41,11 +41,11 @@ eager, ours = taking_inputs(torch.cat), taking_inputs(function.cat)
 
 def ours_unplanned(tensors: Tensors, dim: int, joined: torch.Tensor) -> torch.Tensor:
     """As if it had never seen these shapes. The plans that `ours` keeps are left alone."""
-    kept, function._memo = function._memo, Memo(function._memo.make)
+    kept, function._joining = function._joining, Operation(plans.plan)
     try:
         return function.cat(tensors, dim)
     finally:
-        function._memo = kept
+        function._joining = kept
 
 
 class Compiled:

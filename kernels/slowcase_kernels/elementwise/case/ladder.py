@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from slowcase_kernels.common.compiler import read_source
-from slowcase_kernels.common.runtime import Kernel
+from slowcase_kernels.common.plans import Launch, Scalar
+from slowcase_kernels.common.runtime import Kernel, sticky_stretch
 from slowcase_kernels.elementwise.case import streams
-from slowcase_kernels.elementwise.function import plan, transform
-from slowcase_kernels.elementwise.mapping import WORD, Element, Map, Shape, best_shape, room_for
+from slowcase_kernels.elementwise.function import transform
+from slowcase_kernels.elementwise.mapping import WORD, Array, Element, Map, Shape, best_shape, room_for
+from slowcase_kernels.elementwise.planning import compiled
 
 SWEPT_BLOCK_BYTES = 64 << 10
 DOT_THREADS, DOT_STEPS = 512, 32
@@ -33,8 +35,15 @@ def _map(name: str, op: str, type_name: str, shape: Shape) -> Map:
     signature: list[Any] = [(name, streams.TYPES[type_name], True) for name in operation.names]
     if scaled:
         signature.append(("s", int, False))
-    public = plan(operation.expression, tuple(signature), None, torch.float32).map
+    public = compiled(operation.expression, tuple(signature), None, torch.float32).map
     return Map(name, public.code, element, inputs, shape, scalars=public.scalars)
+
+
+@cache
+def _launch(mapped: Map, count: int, device: int, *offsets: int) -> Launch:
+    arrays = [Array(slot, [1], offset) for slot, offset in enumerate(offsets)]
+    scalars = [Scalar(0, c_type).pack([streams.SCALAR]) for c_type in mapped.scalars]
+    return mapped.planned(count, arrays, scalars, sticky_stretch(device))
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,8 @@ class Rung:
         if op == "dot":
             raise NotImplementedError("this rung has no reduction")
         out, mapped = streams.output_for(op, arrays), self._map(op, streams.type_of(arrays[0]))
-        scalars = [streams.SCALAR] * len(mapped.scalars)
-        mapped.launch(out.get_device(), len(out), out.data_ptr(), [a.data_ptr() for a in arrays], scalars)
+        addresses, device = [array.data_ptr() for array in (out, *arrays)], out.get_device()
+        _launch(mapped, len(out), device, *[address % 128 for address in addresses]).run(device, addresses)
         return out
 
 

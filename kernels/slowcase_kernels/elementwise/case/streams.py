@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from slowcase_kernels.elementwise.expression import C_TYPES
+from slowcase_kernels.elementwise.formula import C_TYPES
 from slowcase_kernels.elementwise.mapping import Element
 
 SCALAR = 3

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from slowcase_kernels.common.runtime import ROCM
-from slowcase_kernels.gemm import portable, products, split_fp32
+from slowcase_kernels.gemm import plans, portable, split_fp32
 from slowcase_kernels.gemm.portable import IN_BETWEEN, POWERS_OF_TWO, Tile
 
 PLAIN = Tile(128, 128, warps=8, band=1)
@@ -49,7 +49,7 @@ def in_double(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def split(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """At every size. The public function leaves small products to cuBLAS."""
-    if not (sms := products.hopper_sms(a.get_device())):
+    if not (sms := plans.hopper_sms(a.get_device())):
         raise NotImplementedError("the split kernel needs Hopper")
     split_fp32.multiply(a, b, out := a.new_empty(len(a), b.shape[1]), sms)
     return out

@@ -1,0 +1,105 @@
+"""Keep a call short on the host: plan once for operands of a kind, and recognize that kind quickly."""
+
+import math
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from slowcase_kernels.common import native
+from slowcase_kernels.common.memo import Memo
+from slowcase_kernels.common.overlap import is_same_view, spans_meet
+from slowcase_kernels.common.plans import Plan
+from slowcase_kernels.common.torch_internals import in_forward_ad, is_intercepted
+
+LATER: Literal["later"] = "later"
+CALM_SECONDS, SIGHTINGS, MOST_SEEN = 0.05, 3, 4096
+NUMBERS = (bool, int, float)
+
+
+class Call(NamedTuple):
+    operands: Sequence[Any]  # plain tensors on one device, and Python's numbers
+    option: int
+    out: torch.Tensor | None
+    can_wait: bool = False  # new kinds of call are coming fast, and this one may never come again
+
+
+Answer = Plan | Literal["later"] | None  # None leaves all such calls to torch, and LATER just this one
+
+
+class Planner:
+    def __init__(self, plan: Callable[[Call], Answer]) -> None:
+        self._plan, self._last_new = plan, -math.inf
+        self._seen: dict[Hashable, int] = {}
+
+    def __call__(
+        self, key: Hashable, operands: Sequence[Any], option: int, out: torch.Tensor | None, insist: bool
+    ) -> Answer:
+        if len(self._seen) >= MOST_SEEN:
+            self._seen.clear()
+        self._seen[key] = seen = self._seen.get(key, 0) + 1
+        can_wait = not insist and seen < SIGHTINGS and time.monotonic() < self._last_new + CALM_SECONDS
+        answer = self._plan(Call(operands, option, out, can_wait))
+        self._last_new = time.monotonic()
+        return answer
+
+    def for_native(self, *arguments: Any) -> Any:
+        answer = self(*arguments)
+        return native.described(answer) if isinstance(answer, Plan) else answer
+
+
+class Operation:
+    """`run(operands, option, out, insist)` gives the result, or None for a call that is not to be ours.
+
+    To insist is to have checked that `out` overlaps nothing, and to want a plan now.
+    `gradient` names the native launcher's own backward pass. Without it, tracked tensors give None.
+    """
+
+    def __init__(self, plan: Callable[[Call], Answer], gradient: str = "") -> None:
+        self._planner, self._gradient = Planner(plan), gradient
+        self._memo = Memo[dict[Hashable, Plan | None]](lambda *_: {})
+        self.run: Callable[[Sequence[Any], int, torch.Tensor | None, bool], torch.Tensor | None]
+        self.run = self._from_python
+
+    def _from_python(
+        self, operands: Sequence[Any], option: int, out: torch.Tensor | None, insist: bool
+    ) -> torch.Tensor | None:
+        if launcher := native.if_built():
+            self.run = launcher.Operation(self._planner.for_native, self._gradient).run
+            return self.run(operands, option, out, insist)  # type: ignore[no-any-return]
+        if not (plan := self._plan_for(operands, option, out, insist)):
+            return None
+        if out is not None:
+            met = [v for v in operands if not insist and isinstance(v, torch.Tensor) and spans_meet(v, out)]
+            if not all(plan.in_place and is_same_view(tensor, out) for tensor in met):
+                return None
+            torch.autograd.graph.increment_version(out)
+        return plan.run(operands, out)
+
+    def _plan_for(
+        self, operands: Sequence[Any], option: int, out: torch.Tensor | None, insist: bool
+    ) -> Plan | None:
+        if not isinstance(operands, list | tuple) or type(option) is not int or is_intercepted():
+            return None
+        numbers = [(slot, type(value)) for slot, value in enumerate(operands) if type(value) in NUMBERS]
+        tensors = [value for value in operands if type(value) not in NUMBERS] if numbers else list(operands)
+        if not tensors or any(kind is int and abs(operands[slot]) >= 2**63 for slot, kind in numbers):
+            return None
+        everything = tensors if out is None else [*tensors, out]
+        _, plans, tracked = self._memo.look_up(everything, option, out is None, *numbers)
+        if plans is None or (tracked and torch.is_grad_enabled()) or in_forward_ad():
+            return None
+        offsets = [tensor.data_ptr() % 16 for tensor in tensors]
+        key = (*offsets, out is not None and out.data_ptr() % 128, torch.get_default_dtype())
+        if key not in plans:
+            is_ours = len({t.device for t in everything}) == 1 and native.takes(tensors[0])
+            is_lazy = any(tensor.is_neg() or tensor.is_conj() for tensor in everything)
+            if not is_ours or is_lazy:
+                plans[key] = None
+            elif (answer := self._planner((id(plans), key), operands, option, out, insist)) == LATER:
+                return None
+            else:
+                plans[key] = answer
+                native.start_building()
+        return plans[key]

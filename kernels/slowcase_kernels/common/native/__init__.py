@@ -1,0 +1,114 @@
+"""The C++ launcher: build it on first use, connect it to the driver, and hand it plans."""
+
+import ctypes
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from slowcase_kernels.common import compiler
+from slowcase_kernels.common.plans import SCALAR_FORMATS, Addresses, Part, Plan, Scalar, TensorMap
+from slowcase_kernels.common.runtime import ROCM
+
+BACKEND = "cuda"
+TORCH = Path(torch.__file__).parent
+DRIVER_CALLS = ("cuLaunchKernel", "cuTensorMapEncodeTiled", "cuCtxGetCurrent", "cuCtxSetCurrent")
+_starting = threading.Lock()
+_build: Future[Any] | None = None
+_launcher: Any = None
+
+
+def takes(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and not ROCM
+
+
+def is_wanted() -> bool:
+    return torch.cuda.is_available() and not ROCM
+
+
+def _built() -> Path:
+    """It is tied to this torch and this Python."""
+    if not (cxx := shutil.which(os.environ.get("CXX", "c++"))):
+        raise NotImplementedError("there is no C++ compiler")
+    includes = (TORCH / "include", TORCH / "include/torch/csrc/api/include", sysconfig.get_path("include"))
+    command = [cxx, "-std=c++20", "-O2", "-w", "-fPIC", "-fvisibility=hidden", *(f"-I{i}" for i in includes)]
+    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", f"-DBACKEND={BACKEND}"]
+    libraries = ("c10", "torch_cpu", "torch_python", f"torch_{BACKEND}")
+    command += [f"-L{TORCH / 'lib'}", "-Wl,--no-as-needed", *(f"-l{name}" for name in libraries)]
+    version = f"{torch.__version__} {torch.version.git_version} {sys.version}"
+    return compiler.shared_library(command, compiler.read_source("common/native/module.cpp"), ".cpp", version)
+
+
+def _driver() -> list[Any]:
+    """The functions of plan.h's Driver."""
+    cuda, torch_cuda = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(str(TORCH / "lib/libtorch_cuda.so"))
+    return [*(getattr(cuda, name) for name in DRIVER_CALLS), torch_cuda.aoti_torch_get_current_cuda_stream]
+
+
+def _load(build: Future[Any]) -> None:
+    global _launcher
+    try:
+        spec = importlib.util.spec_from_file_location("slowcase_launcher", _built())
+        assert spec and spec.loader
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        module.connect([ctypes.cast(function, ctypes.c_void_p).value for function in _driver()])
+    except Exception as error:  # whatever it is, Python can launch
+        build.set_exception(NotImplementedError(f"The native launcher cannot be used: {error}."))
+    else:
+        build.set_result(_launcher := module)
+
+
+def start_building() -> Future[Any]:
+    """In the background. A process that ends first waits for it, so that the next one finds it."""
+    global _build
+    with _starting:
+        if _build is None:
+            _build = Future()
+            threading.Thread(target=_load, args=[_build], name="slowcase launcher").start()
+    return _build
+
+
+def if_built() -> Any:
+    return _launcher
+
+
+def launcher() -> Any:
+    """Waits for the build. Raises a NotImplementedError that says why there is none."""
+    return start_building().result()
+
+
+def wait() -> None:
+    """Before a measurement, so that the launcher does not change during it."""
+    if is_wanted():
+        start_building().exception()
+
+
+def _described(part: Part) -> tuple[str, bytes, list[int]]:
+    match part:
+        case Addresses(slots, shift):
+            return "a", b"", [shift, *slots]
+        case TensorMap(slot, matrix, box_rows):
+            return "m", b"", [slot, *matrix, box_rows]
+        case Scalar(slot, c_type, inverted):
+            return SCALAR_FORMATS[c_type][0], b"", [slot, inverted]
+    return "b", part, []
+
+
+def described(plan: Plan) -> tuple[Any, ...]:
+    """In the order of plan.h's fields, with the kernels loaded."""
+    launches = [
+        (
+            *kernel.loaded(plan.device.index),
+            *(blocks, kernel.threads, shared_bytes or kernel.shared_bytes),
+            list(map(_described, parts)),
+        )
+        for kernel, blocks, parts, shared_bytes in plan.launches
+    ]
+    return plan.device, *plan.result, launches, plan.scratch, plan.in_place

@@ -1,0 +1,89 @@
+// Recognize a kind of call, and keep its plan. Python is asked only for kinds that are new.
+
+constexpr size_t MOST_PLANS = 4096;
+constexpr c10::DispatchKey KEY = std::string_view(C10_STRINGIZE(BACKEND)) == "cuda" ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+
+// Dense memory of our backend, with no wrapper and no pending negation.
+bool is_plain(const at::Tensor& tensor) {
+    const c10::DispatchKeySet harmless = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+    return (tensor.key_set() - harmless).highestPriorityTypeId() == KEY && tensor.has_storage();
+}
+
+// All that a plan may depend on. False for operands that cannot have one.
+bool describe(std::string& key, const Operands& operands, int64_t option, const at::Tensor* out) {
+    const auto add = [&](at::IntArrayRef numbers) { key.append((const char*)numbers.data(), 8 * numbers.size()); };
+    std::optional<c10::Device> device;
+    const auto add_tensor = [&](const at::Tensor& tensor, int alignment) {
+        if (!is_plain(tensor) || device.value_or(tensor.device()) != tensor.device()) return false;
+        device = tensor.device();
+        const int64_t offset = (uintptr_t)tensor.const_data_ptr() % alignment;
+        add(tensor.dim() << 16 | int64_t(tensor.scalar_type()) << 8 | offset), add(tensor.sizes()), add(tensor.strides());
+        return true;
+    };
+    key.clear();
+    add({option, int64_t(operands.size()), int64_t(c10::get_default_dtype_as_scalartype())});
+    for (const Operand& operand : operands)
+        if (!operand.tensor) add(-1 - int64_t(operand.number.type()));
+        else if (!add_tensor(*operand.tensor, 16)) return false;
+    if (!device || (out && !add_tensor(*out, 128))) return false;
+    add(device->index());
+    return true;
+}
+
+std::pair<const char*, const char*> span(const at::Tensor& tensor) {
+    int64_t last = 0;
+    for (int axis = 0; axis < tensor.dim(); axis++) last += (tensor.size(axis) - 1) * tensor.stride(axis);
+    const char* start = (const char*)tensor.const_data_ptr();
+    return {start, tensor.numel() ? start + (last + 1) * tensor.itemsize() : start};
+}
+
+// By their spans alone: views that only interleave are Python's to judge.
+bool is_apart(const at::Tensor& out, const Operands& operands, bool in_place) {
+    const auto [start, end] = span(out);
+    return std::ranges::all_of(operands, [&, start = start, end = end](const Operand& operand) {
+        if (!operand.tensor) return true;
+        const at::Tensor& tensor = *operand.tensor;
+        const auto [first, last] = span(tensor);
+        if (last <= start || end <= first) return true;
+        return in_place && first == start && last == end && tensor.sizes() == out.sizes() && tensor.strides() == out.strides();
+    });
+}
+
+class Plans {
+   public:
+    using Found = std::shared_ptr<const Plan>;  // null for a call that is torch's
+
+    explicit Plans(py::object planner) : planner(std::move(planner)) {}
+
+    std::optional<Found> find(const std::string& key) {
+        const std::lock_guard lock(mutex);
+        const auto found = known.find(key);
+        return found == known.end() ? std::nullopt : std::optional(found->second);
+    }
+
+    // The key is a copy, since planning may call us again.
+    Found ask(std::string key, const Operands& operands, int64_t option, const at::Tensor* out, bool insist) {
+        const py::gil_scoped_acquire gil;
+        py::list values;
+        for (const auto& [tensor, number] : operands)
+            values.append(tensor ? py::cast(*tensor) : py::cast(number));
+        const py::object answer = planner(std::hash<std::string>()(key), values, option, out ? py::cast(*out) : py::none(), insist);
+        if (py::isinstance<py::str>(answer)) return nullptr;  // later
+        const Found plan = answer.is_none() ? nullptr : read_plan(answer);
+        const std::lock_guard lock(mutex);
+        if (known.size() >= MOST_PLANS) known.clear();
+        return known[key] = plan;
+    }
+
+    Found get(const Operands& operands, int64_t option, const at::Tensor* out, bool insist) {
+        thread_local std::string key;
+        if (!describe(key, operands, option, out)) return nullptr;
+        const std::optional<Found> found = find(key);
+        return found ? *found : ask(key, operands, option, out, insist);
+    }
+
+   private:
+    py::object planner;
+    std::mutex mutex;
+    std::unordered_map<std::string, Found> known;
+};

@@ -1,0 +1,100 @@
+"""A plan is data: what one call allocates and launches, complete but for its addresses and numbers.
+
+A slot is a place in the list of the call's operands, then its result, then its scratch.
+This file runs plans from Python, and native/plan.h does the same from C++.
+"""
+
+import ctypes
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from slowcase_kernels.common import tensor_maps
+from slowcase_kernels.common.runtime import Kernel
+from slowcase_kernels.common.tensor_maps import Matrix
+
+SCALAR_FORMATS = {"u32": "I4x", "u64": "Q", "float": "f4x", "double": "d"}  # each takes 8 bytes
+
+
+def divisor(value: int) -> tuple[int, int]:
+    """divisor.cuh's Divisor."""
+    return value, min(2**64 // value, 2**64 - 1)
+
+
+class Addresses(NamedTuple):
+    slots: Sequence[int]
+    shift: int = 0  # in bytes
+
+    def pack(self, values: Sequence[Any]) -> bytes:
+        return struct.pack(f"{len(self.slots)}Q", *[values[slot] + self.shift for slot in self.slots])
+
+
+class TensorMap(NamedTuple):
+    slot: int
+    matrix: Matrix
+    box_rows: int
+
+    def pack(self, values: Sequence[Any]) -> bytes:
+        return tensor_maps.encode(values[self.slot], self.matrix, self.box_rows)
+
+
+class Scalar(NamedTuple):
+    slot: int
+    c_type: str
+    inverted: bool = False  # in double, as torch does before it divides by a number
+
+    def pack(self, values: Sequence[Any]) -> bytes:
+        value = values[self.slot]
+        if self.inverted:
+            value = 1 / float(value) if value else math.copysign(math.inf, value)
+        if self.c_type == "float":
+            value = ctypes.c_float(value).value  # overflows to infinity, where struct would raise
+        elif self.c_type != "double":
+            value = int(value) % (1 << int(self.c_type[1:]))
+        return struct.pack(SCALAR_FORMATS[self.c_type], value)
+
+
+Part = bytes | Addresses | TensorMap | Scalar
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    parts: Sequence[Part]  # of the kernel's struct, in order
+    shared_bytes: int = 0  # if not the kernel's own
+
+    def run(self, device: int, values: Sequence[Any]) -> None:
+        """`values` has each slot's address or number."""
+        arguments = b"".join([part if isinstance(part, bytes) else part.pack(values) for part in self.parts])
+        self.kernel.launch(device, self.blocks, arguments, self.shared_bytes)
+
+
+class Form(NamedTuple):
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Form":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+class Plan(NamedTuple):
+    device: torch.device
+    result: Form
+    launches: Sequence[Launch]
+    scratch: Sequence[int] = ()  # the bytes of each buffer
+    in_place: bool = False  # whether `out` may be one of the operands
+
+    def run(self, operands: Sequence[Any], out: torch.Tensor | None = None) -> torch.Tensor:
+        if out is None:
+            shape, strides, dtype = self.result
+            out = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+        scratch = [torch.empty(size, dtype=torch.uint8, device=self.device) for size in self.scratch]
+        values = [v.data_ptr() if isinstance(v, torch.Tensor) else v for v in (*operands, out, *scratch)]
+        for launch in self.launches:
+            launch.run(out.get_device(), values)
+        return out

@@ -1,0 +1,168 @@
+"""Choose the kernel for arrays of any strides, and plan its launch. All of it is arithmetic on sizes."""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from slowcase_kernels.common.compiler import defines
+from slowcase_kernels.common.plans import Addresses, Launch, Part, divisor
+from slowcase_kernels.common.runtime import shared_kernel
+from slowcase_kernels.elementwise.mapping import WORD, Array, Element, Map, best_shape
+
+THREADS, IN_FLIGHT, MOST_UNROLL = 128, 64, 8  # IN_FLIGHT is of each thread, in bytes
+LEAST_TURNED, MOST_TURNED = 16, 3  # elements along each axis, and inputs
+LONG_ROW = 64
+BITS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # the output's, and then each input's
+
+
+def merged(shape: Sequence[int], arrays: Sequence[Array]) -> list[Axis]:
+    """The fewest axes that walk the same elements, innermost in the output first."""
+    given = [
+        Axis(size, tuple(array.strides[at] for array in arrays)) for at, size in enumerate(shape) if size > 1
+    ]
+    axes: list[Axis] = []
+    for axis in sorted(given, key=lambda axis: axis.strides[0]):
+        if axes and axis.strides == tuple(axes[-1].size * stride for stride in axes[-1].strides):
+            axes[-1] = Axis(axes[-1].size * axis.size, axes[-1].strides)
+        else:
+            axes.append(axis)
+    return axes or [Axis(1, (1,) * len(arrays))]
+
+
+def _mode(strides: Sequence[int], counted: Sequence[int], offset: int, items: int) -> str:
+    """Packs start where the strides that are `counted` in add up to a multiple of `items`."""
+    if strides[0] == 0:
+        return "REPEATED"
+    in_step = all((stride - step) % items == 0 for stride, step in zip(strides, counted, strict=True))
+    return "PACKED" if strides[0] == 1 and in_step and offset % items == 0 else "GATHERED"
+
+
+class Strided:
+    def __init__(
+        self, mapped: Map, axes: list[Axis], arrays: Sequence[Array], scalars: Sequence[Part]
+    ) -> None:
+        self._map, self._axes, self._arrays, self._scalars = mapped, axes, arrays, scalars
+        self._elements = [mapped.out, *mapped.inputs, *mapped.uniforms]
+        self._offsets = [a.offset // e.size for a, e in zip(arrays, self._elements, strict=True)]
+        self._widest = max(element.size for element in self._elements)
+
+    def _strides(self, array: int) -> list[int]:
+        return [axis.strides[array] for axis in self._axes]
+
+    def _launch(
+        self,
+        stem: str,
+        blocks: int,
+        extent: int,
+        sizes: list[int],
+        modes: list[str],
+        shared: int,
+        **values: int,
+    ) -> Launch:
+        mapped, strides = self._map, list(map(self._strides, range(len(modes))))
+        reach = max(
+            sum(axis.size * step for axis, step in zip(self._axes, own, strict=True)) for own in strides
+        )
+        inputs = zip(self._elements[1:], modes[1:], strict=True)
+        name = f"{mapped.name}_{stem}"
+        prelude = replace(mapped, name=name).defines() + defines(
+            **{"INPUTS(X)": " ".join(f"X(x{i}, {e.c_type}, {mode})" for i, (e, mode) in enumerate(inputs))},
+            OUT_MODE=modes[0],
+            RANK=len(sizes),
+            Index="u32" if max(reach, extent, math.prod(sizes)) < 2**31 else "u64",
+            **values,
+        )
+        numbers = [self._axes[0].size, extent, *(n for size in sizes for n in divisor(size))]
+        numbers += [stride for own in strides for stride in own]
+        addresses = [Addresses([array.slot], array.shift) for array in self._arrays]
+        kernel = shared_kernel(f"elementwise/{stem}.cu", name, THREADS, prelude, shared)
+        return Launch(kernel, blocks, [struct.pack(f"{len(numbers)}Q", *numbers), *addresses, *self._scalars])
+
+    def in_order(self) -> Launch:
+        (width, *outer), items = [axis.size for axis in self._axes], WORD // self._widest
+
+        def modes(sizes: list[int], items: int) -> list[str]:
+            counted = [math.prod(sizes[:axis]) for axis in range(len(sizes))]
+            return [_mode(self._strides(i), counted, offset, items) for i, offset in enumerate(self._offsets)]
+
+        # On short rows, narrower packs cost less than many that pass a row's end.
+        while items > 1 and width < LONG_ROW and width % items:
+            items //= 2
+        # Count so that the output's packs are whole: with rows rounded up if they are padded.
+        while True:
+            ways = [[-(-width // items) * items, *outer], [width, *outer]]
+            sizes = next((sizes for sizes in ways if modes(sizes, items)[0] == "PACKED"), None)
+            if sizes or items == 1:
+                break
+            items //= 2
+        sizes = sizes or ways[0]
+        loaded = items * sum(element.size for element in self._elements[1:])
+        unroll, extent = min(MOST_UNROLL, max(2, IN_FLIGHT // loaded)), math.prod(sizes)
+        blocks = -(-extent // (THREADS * unroll * items))
+        shape = {"ITEMS": items, "UNROLL": unroll, "RAGGED": width % items > 0}
+        return self._launch("strided", blocks, extent, sizes, modes(sizes, items), 0, **shape)
+
+    def turned(self) -> Launch | None:
+        """None unless an input is contiguous along another axis than the output, and both are long."""
+        (inner, *others), inputs = self._axes, range(1, len(self._arrays))
+
+        def turned_along(axis: Axis) -> list[int]:
+            return [
+                i for i in inputs if axis.strides[i] == 1 < inner.strides[i] and axis.size >= LEAST_TURNED
+            ]
+
+        second = max(others, key=lambda axis: len(turned_along(axis)), default=inner)
+        if inner.size < LEAST_TURNED or not (chosen := turned_along(second)[:MOST_TURNED]):
+            return None
+        self._axes = [inner, second, *(axis for axis in others if axis is not second)]
+        tile, items = 64 if self._widest <= 2 else 32, WORD // self._widest
+
+        def mode(array: int) -> str:
+            strides, length = self._strides(array), inner.size
+            if array in chosen:
+                strides[:2], length = (strides[1], strides[0]), second.size
+            if length % items and strides[0]:
+                return "GATHERED"
+            return _mode(strides, [1] + [0] * (len(strides) - 1), self._offsets[array], items)
+
+        while items > 1 and mode(0) != "PACKED":
+            items //= 2
+        modes, shared = [mode(0)], 0
+        for array in inputs:
+            modes.append(f"{mode(array)}, {shared if array in chosen else -1}")
+            shared += tile * tile * self._elements[array].size if array in chosen else 0
+        sizes = [-(-axis.size // tile) if at < 2 else axis.size for at, axis in enumerate(self._axes)]
+        return self._launch(
+            "turned", math.prod(sizes), second.size, sizes, modes, shared, ITEMS=items, TILE=tile
+        )
+
+
+def is_flat(axes: Sequence[Axis], streams: int) -> bool:
+    """Whether the output and the first `streams` inputs are each one run of memory."""
+    return len(axes) == 1 and set(axes[0].strides[: 1 + streams]) == {1}
+
+
+def launch(
+    mapped: Map, shape: Sequence[int], arrays: Sequence[Array], scalars: Sequence[Part], stretch: int | None
+) -> Launch:
+    """`arrays` are the output, which is not empty, and then the map's inputs and uniforms."""
+    axes = merged(shape, arrays)
+    if is_flat(axes, len(mapped.inputs)):
+        return mapped.planned(axes[0].size, arrays, scalars, stretch)
+    strided = Strided(mapped, axes, arrays, scalars)
+    return strided.turned() or strided.in_order()
+
+
+def copy(name: str, shape: Sequence[int], itemsize: int, target: Array, source: Array) -> Launch:
+    """Of the bits, whatever their type."""
+    element = Element(BITS[itemsize], itemsize)
+    return launch(
+        Map(name, "x0", element, [element], best_shape(element, [element])), shape, [target, source], [], None
+    )

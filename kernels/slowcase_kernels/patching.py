@@ -1,0 +1,125 @@
+"""`patch`: let an unchanged program's operators run our kernels, where torch's leave speed unused."""
+
+import threading
+import warnings
+from functools import cache
+from typing import Any, Self
+
+import torch
+
+from slowcase_kernels.common import native
+from slowcase_kernels.common.calls import LATER, Answer, Call, Planner
+from slowcase_kernels.common.dispatch import is_ampere_or_newer
+from slowcase_kernels.common.overlap import overlaps_itself
+from slowcase_kernels.common.plans import Form, Plan
+from slowcase_kernels.concat import plans as joins
+from slowcase_kernels.elementwise import planning, strides
+from slowcase_kernels.gemm import plans as products
+
+# In the order of overrides.h's Operator.
+OPERATORS = ("cat", "copy", "add", "sub", "mul", "div", "neg", "mm", "addmm")
+EXPRESSIONS = {"copy": "a", "add": "a + b", "sub": "a - b", "mul": "a * b", "div": "a / b", "neg": "-a"}
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+LEAST_BYTES = 4 << 20  # below which the launch is all that counts
+LEAST_ROWS = 16
+
+_switching = threading.Lock()
+_active: list["patch"] = []
+
+
+def _elementwise(name: str, call: Call, out: torch.Tensor) -> Answer:
+    tensors = [value for value in call.operands if isinstance(value, torch.Tensor)]
+    dtypes = {tensor.dtype for tensor in (*tensors, out)}
+    if not out.numel() or overlaps_itself(out) or any(tensor.ndim > out.ndim for tensor in tensors):
+        return None
+    arrays = [planning.array_of(len(call.operands), out, out.ndim, 128)]
+    arrays += [planning.array_of(slot, tensor, out.ndim) for slot, tensor in enumerate(tensors)]
+    if len(dtypes) == 1 and strides.is_flat(strides.merged(out.shape, arrays), len(tensors)):
+        return None  # torch's own kernel is at the memory's speed there
+    if name == "copy" and len(dtypes) == 1:
+        return Plan(out.device, Form.of(out), [strides.copy("copy", out.shape, out.itemsize, *arrays)])
+    return planning.plan(EXPRESSIONS[name], "ab"[: len(call.operands)], call) if dtypes <= {*FLOATS} else None
+
+
+def _product(call: Call, out: torch.Tensor) -> Answer:
+    """Only where a size is odd, so that cuBLAS cannot use its fast kernels. Elsewhere the two are level."""
+    a, b = call.operands[:2]
+    is_odd = out.shape[1] % 8 or not (products.as_operand(a) and products.as_operand(b.T))
+    return products.plan(call) if is_odd and min(*a.shape, *b.shape) >= LEAST_ROWS else None
+
+
+def _plan(call: Call) -> Answer:
+    """torch has just made this call, and `out` is its result."""
+    (dim, number), out = divmod(call.option, len(OPERATORS)), call.out
+    assert out is not None
+    if call.can_wait:
+        return LATER
+    if not is_ampere_or_newer(out.get_device()):
+        return None
+    name, call = OPERATORS[number], call._replace(option=dim)
+    if name == "cat":
+        return joins.plan(call)
+    return _product(call, out) if name.endswith("mm") else _elementwise(name, call, out)
+
+
+@cache
+def _installed(launcher: Any) -> Any:
+    planner = Planner(_plan)
+
+    def plan_or_warn(*arguments: Any) -> Any:
+        try:
+            return planner.for_native(*arguments)
+        except Exception as error:  # the program did not ask for this call to be ours
+            warnings.warn(f"patch() leaves a call to torch: {error}", stacklevel=1)
+            return None
+
+    launcher.install(plan_or_warn)
+    return launcher
+
+
+class patch:
+    """From now until `undo()`, or the end of its `with` block, in every thread.
+
+    All but the products are bit for bit torch's. `products=False` leaves those alone.
+    The first use on a machine builds the native launcher, and waits for it.
+    """
+
+    def __init__(self, *, products: bool = True) -> None:
+        self._products, self._launcher = products, None
+        self._counts: list[list[int]] = []  # the launcher's, at the start and at the end
+        try:
+            if native.is_wanted():
+                with _switching:
+                    self._launcher = _installed(native.launcher())
+        except NotImplementedError as error:
+            warnings.warn(f"patch() changes nothing. {error}", stacklevel=2)
+        self._switch(is_on=True)
+
+    def _switch(self, is_on: bool) -> None:
+        with _switching:
+            if not self._launcher or is_on == (self in _active):
+                return
+            self._counts.append(self._launcher.taken())
+            if is_on:
+                _active.append(self)
+            else:
+                _active.remove(self)
+            self._launcher.switch(bool(_active), bool(_active and _active[-1]._products), LEAST_BYTES)
+
+    def undo(self) -> None:
+        self._switch(is_on=False)
+
+    @property
+    def taken(self) -> dict[str, int]:
+        """The calls that ran our kernels while it was on, by operator."""
+        if not self._launcher:
+            return {}
+        start, end = [*self._counts, self._launcher.taken()][:2]
+        counts = zip(OPERATORS, start, end, strict=True)
+        return {name: after - before for name, before, after in counts if after > before}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()

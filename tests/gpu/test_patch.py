@@ -1,0 +1,60 @@
+import random
+
+import cat_cases
+import pytest
+import torch
+import transform_cases
+from torch import nn
+
+from slowcase_kernels import patch, patching
+from slowcase_kernels.common import calls
+
+
+@pytest.fixture(autouse=True)
+def take_everything(monkeypatch):
+    monkeypatch.setattr(patching, "LEAST_BYTES", 64)
+    monkeypatch.setattr(calls, "CALM_SECONDS", 0)
+
+
+def agree(call, **options):
+    want = call()
+    with patch(**options) as patched:
+        for got in (call(), call()):
+            assert cat_cases.same_bits(got, want) and got.stride() == want.stride()
+    return patched.taken.keys()
+
+
+def test_arithmetic_casts_and_copies_give_torchs_bits():
+    taken = set()
+    for seed in range(60):
+        (a, b), rng = transform_cases.case(seed, "cuda", list(patching.FLOATS)), random.Random(seed)
+        operation, number = (
+            rng.choice([torch.add, torch.sub, torch.mul, torch.div]),
+            rng.choice([3, 0.7, 1e-30]),
+        )
+        forms = [
+            lambda a=a, b=b, operation=operation: operation(a, b),
+            lambda a=a, operation=operation, number=number: operation(a, number),
+            lambda a=a, b=b: (-a).to(b.dtype).contiguous(),
+        ]
+        taken |= agree(forms[seed % 3])
+    assert taken == {"add", "sub", "mul", "div", "neg", "copy"}
+
+
+def test_a_training_step_gives_the_same_bits_and_can_be_captured():
+    layer, x = nn.Linear(64, 67).cuda(), torch.randn(8, 32, 64, device="cuda")
+
+    def step():
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            y = layer(x).transpose(1, 2)
+        loss = (torch.cat([y, -y], 1) * y[:, :1]).square().sum()
+        return torch.autograd.grad(loss, layer.weight)[0]
+
+    assert agree(step, products=False) >= {"cat", "copy", "mul"}
+    with patch() as patched:
+        want, graph = [step() for _ in range(2)][-1], torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            got = step()
+    graph.replay()
+    assert torch.equal(got, want)
+    assert ("addmm" in patched.taken) == (torch.cuda.get_device_capability() == (9, 0))

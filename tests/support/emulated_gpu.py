@@ -1,0 +1,170 @@
+"""Treat CPU tensors as a Hopper's, so that the public functions run whole: plans, launchers and kernels.
+
+The driver is a stand-in. Hopper's products cannot be emulated: torch multiplies what their arguments name.
+"""
+
+import ctypes
+import struct
+from concurrent.futures import Future
+from ctypes import CFUNCTYPE, POINTER, c_int, c_uint, c_uint64, c_void_p
+from functools import cache
+from types import SimpleNamespace
+
+import emulator
+import torch
+
+from slowcase_kernels import patching
+from slowcase_kernels.common import calls, dispatch, native, runtime, tensor_maps
+from slowcase_kernels.concat import function as joining
+from slowcase_kernels.elementwise import function as mapping
+from slowcase_kernels.gemm import plans as products
+
+CONTEXT, STREAM = 0xC0, 0x57
+gpu = SimpleNamespace(launched=[], problems=[], context=0, status=0, maps=set())
+_kernels = {}
+
+
+def _matrix(address, shape, strides, dtype):
+    size = (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))) * dtype.itemsize
+    return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype).as_strided(
+        shape, strides
+    )
+
+
+def _encoded(address, matrix, box_rows):
+    assert address % 16 == matrix[2] % 8 == 0 and 0 < box_rows <= 256
+    return struct.pack("4Q96x", address, *matrix)
+
+
+def _mapped(arguments, offset, dtype):
+    address, inner, outer, pitch = struct.unpack_from("4Q", arguments, offset)
+    return _matrix(address, (outer, inner), (pitch, 1), dtype)
+
+
+def _product(kernel, arguments):
+    defines = dict(line.split(" ", 2)[1:] for line in kernel.prelude.splitlines())
+    dtype = torch.float16 if defines["TYPE"] == "f16" else torch.bfloat16
+    if kernel.name == "matmul_reduce":
+        partials, out, *strides, count, n, splits = struct.unpack_from("4Q3I", arguments)
+        sums = _matrix(partials, (splits, count // n, n), (count, n, 1), torch.float32).sum(0)
+        _matrix(out, sums.shape, strides, dtype).copy_(sums)
+        return
+    a, b = (_mapped(arguments, offset, dtype).float() for offset in (0, 128))
+    sums = (a if defines["A_ALONG_K"] == "1" else a.T) @ (b.T if defines["B_ALONG_K"] == "1" else b)
+    m, n, _, _, _, _, _, steps, split_steps = struct.unpack_from("9I", arguments, 256)
+    out, *strides, bias = struct.unpack_from("4Q", arguments, 448)
+    assert sums.shape == (m, n)
+    sums += _matrix(bias, (n,), (1,), dtype) if defines["BIASED"] == "1" else 0
+    if defines["PARTIAL"] == "1":
+        _matrix(out, (-(-steps // split_steps), m, n), (m * n, n, 1), torch.float32).zero_()[0] = sums
+    else:
+        (
+            _matrix(out, (m, n), strides, dtype)
+            if defines["BUFFERS"] == "0"
+            else _mapped(arguments, 320, dtype)
+        ).copy_(sums)
+
+
+def _launch(kernel, device, blocks, arguments, shared_bytes=0):
+    gpu.launched.append(kernel.name)
+    if kernel.file.startswith("gemm"):
+        with torch.no_grad():
+            _product(kernel, arguments)
+    else:
+        assert emulator.launch(kernel, blocks, arguments, shared_bytes) == 0
+
+
+def _loaded(kernel, device):
+    _kernels[id(kernel)] = kernel
+    return id(kernel), CONTEXT
+
+
+def _driver_call(*types):
+    """An exception cannot pass through C++, so it is kept for the end of the test."""
+
+    def wrap(function):
+        def call(*arguments):
+            try:
+                function(*arguments)
+            except Exception as error:
+                gpu.problems.append(error)
+            return gpu.status
+
+        return CFUNCTYPE(c_int, *types)(call)
+
+    return wrap
+
+
+@_driver_call(c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p)
+def _launch_kernel(function, blocks, y, z, threads, ty, tz, shared_bytes, stream, arguments, extra):
+    kernel = _kernels[function]
+    assert (y, z, threads, ty, tz, stream, extra, gpu.context) == (
+        1,
+        1,
+        kernel.threads,
+        1,
+        1,
+        STREAM,
+        None,
+        CONTEXT,
+    )
+    _launch(kernel, -1, blocks, ctypes.string_at(arguments[0], 32764), shared_bytes)
+
+
+@_driver_call(
+    c_void_p, c_int, c_uint, c_void_p, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint)] * 2, *[c_int] * 4
+)
+def _encode(to, kind, rank, address, sizes, pitches, box, steps, *options):
+    assert (to % 64, gpu.context) == (0, CONTEXT)
+    gpu.maps.add((kind, rank, box[0], *steps[:2], *options))
+    ctypes.memmove(to, _encoded(address, (*sizes[:2], pitches[0] // 2), box[1]), 128)
+
+
+DRIVER = [
+    _launch_kernel,
+    _encode,
+    _driver_call(POINTER(c_void_p))(lambda context: context.__setitem__(0, gpu.context)),
+    _driver_call(c_void_p)(lambda context: setattr(gpu, "context", context)),
+    _driver_call(c_int, POINTER(c_void_p))(lambda device, stream: stream.__setitem__(0, STREAM)),
+]
+
+
+@cache
+def _launcher():
+    native._load(build := Future())
+    return build
+
+
+def forget_plans():
+    for cached in (
+        dispatch.is_ampere_or_newer,
+        runtime.sticky_stretch,
+        products.hopper_sms,
+        mapping._as_named,
+    ):
+        cached.cache_clear()
+    mapping._with_values.cache_clear()
+    products._tiling.cache_clear()
+    for operation in (joining._joining, products.PRODUCT):
+        operation.__init__(operation._planner._plan, operation._gradient)
+
+
+def install(monkeypatch, is_native):
+    card = SimpleNamespace(multi_processor_count=132, L2_cache_size=1 << 12, major=9, minor=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: card)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    monkeypatch.setattr(runtime.Kernel, "launch", _launch)
+    monkeypatch.setattr(runtime.Kernel, "loaded", _loaded)
+    monkeypatch.setattr(tensor_maps, "encode", _encoded)
+    monkeypatch.setattr(calls, "CALM_SECONDS", 0)
+    monkeypatch.setattr(patching, "LEAST_BYTES", 64)
+    stand_ins = {"BACKEND": "cpu", "takes": lambda tensor: tensor.is_cpu, "is_wanted": lambda: True}
+    for name, value in (stand_ins | {"_driver": lambda: DRIVER, "_launcher": None}).items():
+        monkeypatch.setattr(native, name, value)
+    monkeypatch.setattr(native, "_build", _launcher() if is_native else Future())
+    native._launcher = native.launcher() if is_native else None
+    vars(gpu).update(launched=[], problems=[], context=0, status=0)
+    forget_plans()
+    yield gpu
+    forget_plans()
+    assert gpu.problems == []

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from slowcase_kernels import cat, linear, matmul, transform
 from slowcase_kernels.common import calls, native, runtime
+from slowcase_kernels.concat import function as joining
 from slowcase_kernels.elementwise import expression, function, planning
 
 only_native = pytest.mark.parametrize("gpu", [pytest.param("native", marks=pytest.mark.slow)], indirect=True)
@@ -99,8 +100,13 @@ def test_functions_and_powers(gpu):
         finite = x.isfinite() if text.startswith("gelu") else ...  # torch's CPU kernel gives NaN at infinity
         torch.testing.assert_close(transform(text, x=x, y=y)[finite], want[finite], equal_nan=True, msg=text)
     assert len(gpu.launched) == len(texts)
-    n = torch.tensor([-2, 3])
-    assert (transform("abs(n) + n**4", n=n).tolist(), len(gpu.launched)) == ([18, 84], len(texts))
+    coarse = (20 * torch.rand(500)).bfloat16()
+    torch.testing.assert_close(
+        transform("1.1**x + x**2.3", x=coarse), 1.1**coarse + coarse**2.3, rtol=0.008, atol=0
+    )
+    assert transform("n * max(0, s) + min(2, 0.5)", n=torch.arange(3), s=2.5).tolist() == [0.5, 3, 5.5]
+    n, gpu.launched = torch.tensor([-2, 3]), []
+    assert (transform("abs(n) + n**4", n=n).tolist(), len(gpu.launched)) == ([18, 84], 0)
 
 
 def test_tracers_and_transforms_see_torchs_operators(gpu):
@@ -200,6 +206,7 @@ def test_the_native_backward_passes_are_ours_and_can_be_differentiated_again(gpu
     assert torch.autograd.gradcheck(lambda x: cat([x, x.new_empty(0)], 1), tensors[:1])
 
     x, weight, found = whole(16, 8).requires_grad_(), whole(24, 8).requires_grad_(), []
+    gpu.launched.clear()
     for layer in (linear, functional.linear):
         (slope,) = torch.autograd.grad(layer(x, weight).sum(), x, create_graph=True)
         found.append(torch.autograd.grad(slope.sum(), weight)[0])
@@ -218,6 +225,31 @@ def test_a_native_product_can_be_checkpointed_and_is_freed_by_its_backward_pass(
     (y := linear(x, weight).sum()).backward()
     with pytest.raises(RuntimeError, match="a second time"):
         y.backward()
+
+
+def test_a_checkpoints_two_passes_agree_though_new_shapes_are_coming_fast(gpu, monkeypatch):
+    matmul(whole(3, 8), whole(8, 8))
+    x, frozen, grad = whole(2, 12, 8).requires_grad_(), whole(8, 8), whole(2, 12, 8)
+    for product, weight in ((linear, frozen), (matmul, frozen.T)):
+        monkeypatch.setattr(calls, "CALM_SECONDS", 1e6)
+        y = checkpoint(product, x, weight, use_reentrant=False)
+        monkeypatch.setattr(calls, "CALM_SECONDS", 0)
+        assert torch.equal(torch.autograd.grad(y, x, grad)[0], grad @ frozen)
+
+
+def test_a_list_may_change_while_it_is_joined(gpu, monkeypatch):
+    tensors, plan = [torch.ones(9, 4), torch.ones(9, 4)], joining._joining._planner._plan
+    monkeypatch.setattr(joining._joining._planner, "_plan", lambda call: tensors.clear() or plan(call))
+    assert torch.equal(cat(tensors), torch.ones(18, 4))
+
+
+@only_native
+def test_compiled_autograd_takes_the_native_backward_passes(gpu):
+    x, weight = whole(16, 8).requires_grad_(), whole(8, 16).requires_grad_()
+    loss = linear(cat([x, x], 1), weight).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert torch.equal(x.grad, weight.sum(0).view(2, 8).sum(0).expand(16, 8))
 
 
 @only_native

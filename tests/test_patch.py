@@ -94,6 +94,7 @@ def test_what_is_not_ours_to_take(gpu):
         lambda: row.clone().expand(32, 32).add_(x),
         lambda: (x.cfloat().conj() * row).resolve_conj().real.sum(),
         lambda: x.half() @ x.half(),
+        lambda: torch.full((32, 32), 7, dtype=torch.uint8).view(torch.bool).T.contiguous(),
     ]:
         assert agree(call).keys() <= {"copy"}
     assert not any(name.startswith(("cat", "matmul")) for name in gpu.launched)
@@ -133,6 +134,19 @@ def test_it_nests_is_undone_and_reaches_other_threads_and_compiled_code(gpu):
     outer.undo(), outer.undo()
     x + row
     assert (inner.taken, outer.taken) == ({"add": 1}, {"add": 3})
+
+
+@emulated
+def test_planning_is_not_compiled_and_leaves_autocasts_cache_alone(gpu, monkeypatch):
+    seen, plan = [], patching._elementwise
+    monkeypatch.setattr(
+        patching, "_elementwise", lambda *call: seen.append(torch.compiler.is_compiling()) or plan(*call)
+    )
+    monkeypatch.setattr(torch, "clear_autocast_cache", lambda: seen.append("its lock may be held"))
+    eager_add = torch.compiler.disable(torch.add, recursive=False)
+    with patch():
+        torch.compile(lambda x: eager_add(x, x[0]), backend="eager")(torch.ones(23, 9))
+    assert seen == [False]
 
 
 @emulated

@@ -36,7 +36,7 @@ def _elementwise(name: str, call: Call, out: torch.Tensor) -> Answer:
     arrays += [planning.array_of(slot, tensor, out.ndim) for slot, tensor in enumerate(tensors)]
     if len(dtypes) == 1 and strides.is_flat(strides.merged(out.shape, arrays), len(tensors)):
         return None  # torch's own kernel is at the memory's speed there
-    if name == "copy" and len(dtypes) == 1:
+    if name == "copy" and len(dtypes) == 1 and out.dtype is not torch.bool:  # whose bytes torch makes 0 or 1
         return Plan(out.device, Form.of(out), [strides.copy("copy", out.shape, out.itemsize, *arrays)])
     return planning.plan(EXPRESSIONS[name], "ab"[: len(call.operands)], call) if dtypes <= {*FLOATS} else None
 
@@ -66,6 +66,7 @@ def _plan(call: Call) -> Answer:
 def _installed(launcher: Any) -> Any:
     planner = Planner(_plan)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def plan_or_warn(*arguments: Any) -> Any:
         try:
             return planner.for_native(*arguments)

@@ -161,7 +161,8 @@ def install(monkeypatch, is_native):
     stand_ins = {"BACKEND": "cpu", "takes": lambda tensor: tensor.is_cpu, "is_wanted": lambda: True}
     for name, value in (stand_ins | {"_driver": lambda: DRIVER, "_launcher": None}).items():
         monkeypatch.setattr(native, name, value)
-    monkeypatch.setattr(native, "_build", _launcher() if is_native else Future())
+    (failed := Future()).set_exception(NotImplementedError())
+    monkeypatch.setattr(native, "_build", _launcher() if is_native else failed)
     native._launcher = native.launcher() if is_native else None
     vars(gpu).update(launched=[], problems=[], context=0, status=0)
     forget_plans()

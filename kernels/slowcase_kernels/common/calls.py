@@ -49,6 +49,11 @@ class Planner:
         return native.described(answer) if isinstance(answer, Plan) else answer
 
 
+def _is_tracked_half(value: Any) -> bool:
+    is_tracked = isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
+    return is_tracked and value.itemsize == 2 and native.takes(value)
+
+
 class Operation:
     """`run(operands, option, out, insist)` gives the result, or None for a call that is not to be ours.
 
@@ -65,9 +70,13 @@ class Operation:
     def _from_python(
         self, operands: Sequence[Any], option: int, out: torch.Tensor | None, insist: bool
     ) -> torch.Tensor | None:
+        if self._gradient == "product" and any(map(_is_tracked_half, operands)):
+            # The launchers save different tensors, and a checkpoint needs the same in both its passes.
+            native.wait()
         if launcher := native.if_built():
             self.run = launcher.Operation(self._planner.for_native, self._gradient).run
             return self.run(operands, option, out, insist)  # type: ignore[no-any-return]
+        operands = list(operands) if type(operands) is list else operands  # another thread may change it
         if not (plan := self._plan_for(operands, option, out, insist)):
             return None
         if out is not None:

@@ -39,7 +39,7 @@ def _extreme(name: str, a: Any, b: Any) -> Any:
         return torch.maximum(a, b) if name == "max" else torch.minimum(a, b)
     tensor, number = (a, b) if torch.is_tensor(a) else (b, a)
     if not torch.is_tensor(tensor):
-        return max(a, b) if name == "max" else min(a, b)
+        return type(a + b)(max(a, b) if name == "max" else min(a, b))  # whichever it is
     return tensor.clamp(min=number) if name == "max" else tensor.clamp(max=number)
 
 

@@ -71,7 +71,8 @@ class _Writer:
             if codes[position]:
                 return f"({arithmetic})({stored}){codes[position]}"
             self.scalars.append(Constant(node.operands[position], arithmetic, inverted))
-            return f"s{len(self.scalars) - 1}"
+            rounding = f"({arithmetic})({stored})" if node.symbol == "pow" else ""
+            return f"{rounding}s{len(self.scalars) - 1}"
 
         last = node.operands[-1]
         power = POWERS.get(evaluate(last, {})) if node.symbol == "pow" and not names_in(last) else None
@@ -94,6 +95,5 @@ class _Writer:
 def to_cuda(root: Node, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, type]) -> Formula:
     """`tensors` are stand-ins, whose dtype and number of dimensions decide the promotion."""
     writer = _Writer(tensors, numbers)
-    with torch.autocast("cpu", enabled=False):
-        code, result = writer.visit(root)
+    code, result = writer.visit(root)
     return Formula(code if writer.is_ours else None, result.dtype, tuple(writer.scalars))

@@ -4,9 +4,10 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/cuda/EmptyTensor.h>
 #include <ATen/ops/copy_compositeexplicitautograd_dispatch.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/python_variable.h>
-#include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
 
@@ -32,7 +33,6 @@ namespace slowcase {
 
 // False if one is neither a plain tensor nor a number that C++ can hold.
 bool read_operands(PyObject* values, Operands& operands) {
-    if (!PyList_Check(values) && !PyTuple_Check(values)) return false;
     for (PyObject* value : c10::ArrayRef(PySequence_Fast_ITEMS(values), PySequence_Fast_GET_SIZE(values))) {
         int overflows = 0;
         if (THPVariable_CheckExact(value)) operands.push_back({&THPVariable_Unpack(value)});
@@ -50,7 +50,9 @@ py::object run(Operation& operation, py::handle values, py::handle option, py::h
     int overflows = 0;
     const bool is_plain = PyLong_CheckExact(option.ptr()) && (out.is_none() || THPVariable_CheckExact(out.ptr()));
     const int64_t number = is_plain ? PyLong_AsLongLongAndOverflow(option.ptr(), &overflows) : 0;
-    if (!is_plain || overflows || !read_operands(values.ptr(), operands)) return py::none();
+    if (!is_plain || overflows || !(PyList_Check(values.ptr()) || PyTuple_Check(values.ptr()))) return py::none();
+    const py::tuple held = py::reinterpret_borrow<py::object>(values);  // another thread may change a list
+    if (!read_operands(held.ptr(), operands)) return py::none();
     at::Tensor result;
     {
         const py::gil_scoped_release launching_may_wait;

@@ -1,7 +1,6 @@
 // calls.py's Operation, with backward passes of its own: a Python one would cost more than the call.
 
-using torch::autograd::Node;
-using torch::autograd::SavedVariable;
+using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 struct Operation {
@@ -14,57 +13,62 @@ struct Operation {
     at::Tensor run(const Operands& operands, int64_t option, const at::Tensor* out, bool insist);
 };
 
-// Nodes of their own, since torch::autograd::Function takes longer than all the rest of a call.
-struct CatBackward : Node {
-    Numbers sizes;
-    int64_t dim;
-
-    CatBackward(const Operands& operands, int64_t dim) : dim(dim) {
-        for (const Operand& operand : operands) sizes.push_back(operand.tensor->size(dim));
-    }
-    variable_list apply(variable_list&& grads) override {
-        return grads[0].defined() ? grads[0].split_with_sizes(sizes, dim) : variable_list(sizes.size());
-    }
+struct Request {
+    Operation& operation;
+    const Plan& plan;
+    const Operands& operands;
+    int64_t option;
 };
 
-// Of (a, b) or (a, b, bias). The operation lives as long as its Python module.
-struct ProductBackward : Node {
-    Operation& operation;
-    bool is_linear;  // b is a linear layer's weight
-    SavedVariable saved_a, saved_b;
-
-    ProductBackward(Operation& operation, const Operands& operands, bool is_linear) : operation(operation), is_linear(is_linear) {
+// Of (a, b) or (a, b, bias). With option 1, b is a linear layer's weight.
+struct Product : torch::autograd::Function<Product> {
+    static at::Tensor forward(AutogradContext* context, at::TensorList tensors, const Request* request) {
         // Each operand is needed only for the other's gradient.
-        const at::Tensor &a = *operands[0].tensor, &b = *operands[1].tensor;
-        if (b.requires_grad()) saved_a = SavedVariable(a, false);
-        if (a.requires_grad()) saved_b = SavedVariable(b, false);
+        const at::Tensor &a = tensors[0], &b = tensors[1];
+        context->save_for_backward({b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()});
+        // The operation lives as long as its Python module.
+        context->saved_data["call"] = Numbers{int64_t(&request->operation), request->option, int64_t(tensors.size())};
+        return request->plan.run(request->operands, nullptr);
     }
-    void release_variables() override {
-        const std::lock_guard lock(mutex_);
-        saved_a.reset_data(), saved_b.reset_data();
-    }
-    at::Tensor product(const at::Tensor& left, const at::Tensor& right) {
-        const at::Tensor result = operation.run({{&left}, {&right}}, 0, nullptr, false);
-        return result.defined() ? result : left.matmul(right);
-    }
-    variable_list apply(variable_list&& grads) override {
-        const std::lock_guard lock(mutex_);
-        variable_list found(num_outputs());
-        if (!grads[0].defined()) return found;
-        const at::Tensor a = saved_a.unpack(), b = saved_b.unpack(), rows = grads[0].flatten(0, -2);
-        if (task_should_compute_output(0)) found[0] = product(grads[0], is_linear ? b : b.t());
-        if (task_should_compute_output(1))
+
+    static variable_list backward(AutogradContext* context, variable_list grads) {
+        const Numbers call = context->saved_data["call"].toIntVector();
+        const auto product = [&](const at::Tensor& left, const at::Tensor& right) {
+            const at::Tensor result = ((Operation*)call[0])->run({{&left}, {&right}}, 0, nullptr, false);
+            return result.defined() ? result : left.matmul(right);
+        };
+        const variable_list saved = context->get_saved_variables();
+        const at::Tensor &a = saved[0], &b = saved[1], rows = grads[0].flatten(0, -2);
+        const bool is_linear = call[1], has_bias = call[2] == 3;
+        variable_list found(call[2] + 1);
+        if (b.defined() && context->needs_input_grad(0)) found[0] = product(grads[0], is_linear ? b : b.t());
+        if (a.defined() && context->needs_input_grad(1))
             found[1] = is_linear ? product(rows.t(), a.flatten(0, -2)) : product(a.flatten(0, -2).t(), rows);
-        if (found.size() == 3 && task_should_compute_output(2)) found[2] = rows.sum(0);
+        if (has_bias && context->needs_input_grad(2)) found[2] = rows.sum(0);
         return found;
     }
 };
 
 // torch 2.11 holds nodes by shared pointers, and 2.13 by intrusive ones.
-using NodePointer = decltype(torch::autograd::Edge::function);
-template <class T, class... Arguments> NodePointer make_node(Arguments&&... arguments) {
-    if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) return c10::make_intrusive<T>(arguments...);
-    else return std::shared_ptr<T>(new T(arguments...), [](T* node) { deleteNode(node); });
+template <class T> auto make_node() {
+    if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) return c10::make_intrusive<T>();
+    else return std::shared_ptr<T>(new T(), [](T* node) { deleteNode(node); });
+}
+
+// With torch's own node, since a Function takes longer than all the rest of a cat.
+at::Tensor tracked_cat(const Plan& plan, const Operands& operands, int64_t dim) {
+    const auto node = make_node<torch::autograd::generated::CatBackward0>();
+    torch::autograd::edge_list edges;
+    for (const Operand& operand : operands) {
+        edges.push_back(torch::autograd::impl::gradient_edge(*operand.tensor));
+        node->tensors_args_scalartypes.push_back(operand.tensor->scalar_type());
+        node->tensors_args_sizes_symint.push_back(operand.tensor->sym_sizes().vec());
+    }
+    node->dim = dim, node->tensors_size_ = operands.size();
+    node->set_next_edges(std::move(edges));
+    const at::Tensor result = plan.run(operands, nullptr);
+    torch::autograd::set_history(result, node);
+    return result;
 }
 
 // A tracer, a transform or a dispatch mode expects to see torch's own operators.
@@ -81,20 +85,14 @@ at::Tensor Operation::run(const Operands& operands, int64_t option, const at::Te
     is_tracked &= at::GradMode::is_enabled();
     if (is_dual || (is_tracked && (out || gradient.empty()))) return {};
 
-    const Plans::Found plan = plans.get(operands, option, out, insist);
+    // A checkpoint's second pass must save the same tensors as its first, so no tracked product is put off.
+    const Plans::Found plan = plans.get(operands, option, out, insist || (is_tracked && gradient == "product"));
     if (!plan || (out && !insist && !is_apart(*out, operands, plan->in_place))) return {};
     if (out && !out->is_inference()) torch::autograd::impl::bump_version(*out);
     if (!is_tracked) return plan->run(operands, out);
-
-    // For old programs' sake, torch lets a tensor of shape (0,) join anything.
-    const auto is_of_another_rank = [&](const Operand& operand) { return operand.tensor->dim() != plan->shape.size(); };
-    const bool is_cat = gradient == "cat";
-    if (is_cat && std::ranges::any_of(operands, is_of_another_rank)) return {};
-    const NodePointer node = is_cat ? make_node<CatBackward>(operands, option) : make_node<ProductBackward>(*this, operands, option);
-    torch::autograd::edge_list edges;
-    for (const Operand& operand : operands) edges.push_back(torch::autograd::impl::gradient_edge(*operand.tensor));
-    node->set_next_edges(std::move(edges));
-    const at::Tensor result = plan->run(operands, nullptr);
-    torch::autograd::set_history(result, node);
-    return result;
+    if (gradient == "cat") return tracked_cat(*plan, operands, option);
+    c10::SmallVector<at::Tensor, 3> tensors;
+    for (const Operand& operand : operands) tensors.push_back(*operand.tensor);
+    const Request request{*this, *plan, operands, option};
+    return Product::apply(at::TensorList(tensors), &request);
 }

@@ -32,8 +32,8 @@ def _elementwise(name: str, call: Call, out: torch.Tensor) -> Answer:
     dtypes = {tensor.dtype for tensor in (*tensors, out)}
     if not out.numel() or overlaps_itself(out) or any(tensor.ndim > out.ndim for tensor in tensors):
         return None
-    arrays = [planning.array_of(len(call.operands), out, out.ndim, 128)]
-    arrays += [planning.array_of(slot, tensor, out.ndim) for slot, tensor in enumerate(tensors)]
+    arrays = [strides.array_of(len(call.operands), out, out.ndim, 128)]
+    arrays += [strides.array_of(slot, tensor, out.ndim) for slot, tensor in enumerate(tensors)]
     if len(dtypes) == 1 and strides.is_flat(strides.merged(out.shape, arrays), len(tensors)):
         return None  # torch's own kernel is at the memory's speed there
     if name == "copy" and len(dtypes) == 1 and out.dtype is not torch.bool:  # whose bytes torch makes 0 or 1
@@ -78,6 +78,10 @@ def _installed(launcher: Any) -> Any:
     return launcher
 
 
+def _follow_the_latest(launcher: Any) -> None:
+    launcher.switch(bool(_active), bool(_active and _active[-1]._products), LEAST_BYTES)
+
+
 class patch:
     """From now until `undo()`, or the end of its `with` block, in every thread.
 
@@ -87,36 +91,30 @@ class patch:
 
     def __init__(self, *, products: bool = True) -> None:
         self._products, self._launcher = products, None
-        self._counts: list[list[int]] = []  # the launcher's, at the start and at the end
         try:
             if native.is_wanted():
                 with _switching:
                     self._launcher = _installed(native.launcher())
+                    self._at_start = self._at_end = self._launcher.taken()
+                    _active.append(self)
+                    _follow_the_latest(self._launcher)
         except NotImplementedError as error:
             warnings.warn(f"patch() changes nothing. {error}", stacklevel=2)
-        self._switch(is_on=True)
-
-    def _switch(self, is_on: bool) -> None:
-        with _switching:
-            if not self._launcher or is_on == (self in _active):
-                return
-            self._counts.append(self._launcher.taken())
-            if is_on:
-                _active.append(self)
-            else:
-                _active.remove(self)
-            self._launcher.switch(bool(_active), bool(_active and _active[-1]._products), LEAST_BYTES)
 
     def undo(self) -> None:
-        self._switch(is_on=False)
+        with _switching:
+            if self._launcher and self in _active:
+                self._at_end = self._launcher.taken()
+                _active.remove(self)
+                _follow_the_latest(self._launcher)
 
     @property
     def taken(self) -> dict[str, int]:
         """The calls that ran our kernels while it was on, by operator."""
         if not self._launcher:
             return {}
-        start, end = [*self._counts, self._launcher.taken()][:2]
-        counts = zip(OPERATORS, start, end, strict=True)
+        latest = self._launcher.taken() if self in _active else self._at_end
+        counts = zip(OPERATORS, self._at_start, latest, strict=True)
         return {name: after - before for name, before, after in counts if after > before}
 
     def __enter__(self) -> Self:

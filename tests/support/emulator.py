@@ -58,9 +58,8 @@ def checked(launches, operands, out, scratch=()):
     storages = [value.untyped_storage() for value in (out, *operands) if hasattr(value, "data_ptr")]
     ranges = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
     writes = np.zeros(storages[0].nbytes(), np.uint8)
-    for kernel, blocks, parts, shared_bytes in launches:
-        arguments = b"".join(part if isinstance(part, bytes) else part.pack(values) for part in parts)
-        assert launch(kernel, blocks, arguments, shared_bytes, ranges, writes) == 0
+    for one in launches:
+        assert launch(one.kernel, one.blocks, one.pack(values), one.shared_bytes, ranges, writes) == 0
     steps = [*(stride * out.itemsize for stride in out.stride()), 1]
     own = np.lib.stride_tricks.as_strided(
         writes[out.storage_offset() * out.itemsize :], (*out.shape, out.itemsize), steps

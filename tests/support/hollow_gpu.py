@@ -120,8 +120,7 @@ def _torch(card):
     torch.cuda.synchronize = torch.cuda.reset_peak_memory_stats = torch.compiler.reset = lambda *_: None
     torch.cuda._sleep = lambda ticks: launched.append("spin_kernel")
     torch.compile = lambda function, **_: function
-    torch._C._cuda_getCurrentRawStream = torch._C._cuda_getDevice = lambda *_: 0
-    vars(torch._C._dynamo.guards).pop("_empty_strided_cuda", None)
+    torch._C._cuda_getCurrentRawStream = lambda *_: 0
     torch.version.hip, torch.version.cuda = ("7.0", None) if card.arch.startswith("gfx") else (None, "13.0")
     Hollow().__enter__()
 

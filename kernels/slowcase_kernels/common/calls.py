@@ -11,7 +11,7 @@ from slowcase_kernels.common import native
 from slowcase_kernels.common.memo import Memo
 from slowcase_kernels.common.overlap import is_same_view, spans_meet
 from slowcase_kernels.common.plans import Plan
-from slowcase_kernels.common.torch_internals import in_forward_ad, is_intercepted
+from slowcase_kernels.common.torch_internals import in_forward_ad
 
 LATER: Literal["later"] = "later"
 CALM_SECONDS, SIGHTINGS, MOST_SEEN = 0.05, 3, 4096
@@ -89,10 +89,10 @@ class Operation:
     def _plan_for(
         self, operands: Sequence[Any], option: int, out: torch.Tensor | None, insist: bool
     ) -> Plan | None:
-        if not isinstance(operands, list | tuple) or type(option) is not int or is_intercepted():
+        if not isinstance(operands, list | tuple) or type(option) is not int:
             return None
         numbers = [(slot, type(value)) for slot, value in enumerate(operands) if type(value) in NUMBERS]
-        tensors = [value for value in operands if type(value) not in NUMBERS] if numbers else list(operands)
+        tensors = [value for value in operands if type(value) not in NUMBERS] if numbers else operands
         if not tensors or any(kind is int and abs(operands[slot]) >= 2**63 for slot, kind in numbers):
             return None
         everything = tensors if out is None else [*tensors, out]

@@ -1,4 +1,4 @@
-"""Keep what was compiled on disk. A file's name ends in the digest of its bytes, so that damage shows."""
+"""Keep what was compiled on disk. A file is named by the digest of its bytes, so that damage shows."""
 
 import atexit
 import hashlib

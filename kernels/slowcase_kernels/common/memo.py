@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from slowcase_kernels.common.dispatch import is_plain
-from slowcase_kernels.common.torch_internals import matcher
+from slowcase_kernels.common.torch_internals import is_intercepted, matcher
 
 MAX_KEYS, MAX_PER_KEY = 512, 8
 Plan = TypeVar("Plan")
@@ -26,6 +26,8 @@ class Memo(Generic[Plan]):
         self._known: dict[tuple[object, ...], list[Planned[Plan]]] = {}
 
     def look_up(self, tensors: Sequence[torch.Tensor], *options: object) -> Planned[Plan]:
+        if is_intercepted():  # which TensorGuards does not always notice
+            return Planned()
         try:
             key = (len(tensors), tensors[0].shape, tensors[-1].shape, options)
             candidates = self._known.get(key, ())

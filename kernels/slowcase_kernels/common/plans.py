@@ -66,10 +66,12 @@ class Launch(NamedTuple):
     parts: Sequence[Part]  # of the kernel's struct, in order
     shared_bytes: int = 0  # if not the kernel's own
 
-    def run(self, device: int, values: Sequence[Any]) -> None:
+    def pack(self, values: Sequence[Any]) -> bytes:
         """`values` has each slot's address or number."""
-        arguments = b"".join([part if isinstance(part, bytes) else part.pack(values) for part in self.parts])
-        self.kernel.launch(device, self.blocks, arguments, self.shared_bytes)
+        return b"".join([part if isinstance(part, bytes) else part.pack(values) for part in self.parts])
+
+    def run(self, device: int, values: Sequence[Any]) -> None:
+        self.kernel.launch(device, self.blocks, self.pack(values), self.shared_bytes)
 
 
 class Form(NamedTuple):

@@ -30,7 +30,7 @@ def constant_when_compiled(function: Function) -> Function:
 
 
 def _kind(tensors: Sequence[torch.Tensor]) -> object:
-    if is_intercepted() or any(t.layout is not torch.strided or t.is_nested for t in tensors):
+    if any(t.layout is not torch.strided or t.is_nested for t in tensors):
         return None
     forms = [(type(t), t.dtype, t.device, t.shape, t.stride()) for t in tensors]
     flags = [(t.requires_grad, t.is_neg(), t.is_conj()) for t in tensors]

@@ -65,7 +65,7 @@ def _one_by_one(joined: Join, tensors: Sequence[torch.Tensor], out_offset: int) 
     for slot in joined.filled if len(joined.filled) <= 2 * FEW_INPUTS else ():
         tensor = tensors[slot]
         target = Array(len(tensors), joined.result.strides, (out_offset + shift) % 128, shift)
-        source = Array(slot, tensor.stride(), tensor.data_ptr() % 16)
+        source = strides.array_of(slot, tensor, tensor.ndim)
         launches.append(strides.copy("cat", tensor.shape, tensor.itemsize, target, source))
         is_worth_it |= launches[-1].kernel.name == "cat_turned" and tensor.nbytes >= WORTH_TURNING
         shift += tensor.shape[joined.dim] * joined.result.strides[joined.dim] * tensor.itemsize

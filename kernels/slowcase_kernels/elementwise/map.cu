@@ -8,9 +8,8 @@
 #include "common/memory.cuh"
 #include "common/numbers.cuh"
 #include "elementwise/functions.cuh"
+#include "elementwise/operands.cuh"
 
-#define POINTER(x, T, ...) const T* x;
-#define SCALAR(s, T) alignas(8) T s;
 struct Arguments {
     Out* out;   // like each input, it points at the first pack
     i64 head;   // elements before that
@@ -19,8 +18,6 @@ struct Arguments {
     i64 release_from;  // the first block that releases its sticky lines
     INPUTS(POINTER) UNIFORMS(POINTER) SCALARS(SCALAR)
 };
-
-template <class T> struct alignas(sizeof(T) * ITEMS) Pack { T item[ITEMS]; };
 
 template <bool ALIGNED, bool WHOLE, class T> DEVICE Pack<T> load(const T* first) {
     Pack<T> pack;
@@ -45,7 +42,6 @@ template <class T> DEVICE void store(T* first, Pack<T> pack) {
     }
 }
 
-#define READ_SCALAR(s, T) const T s = args.s;
 #define READ_UNIFORM(x, T) const T x = *args.x;
 #define READ_ELEMENT(x, T, aligned) const T x = args.x[index];
 #define DECLARE_PACKS(x, T, aligned) Pack<T> x##_packs[UNROLL];

@@ -53,11 +53,6 @@ def result_form(tensors: Sequence[torch.Tensor], shape: tuple[int, ...], dtype: 
     return Form.of(torch.empty_like(model, dtype=dtype, device="meta"))
 
 
-def array_of(slot: int, tensor: torch.Tensor, rank: int, alignment: int = 16) -> Array:
-    steps = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return Array(slot, [0] * (rank - tensor.ndim) + steps, tensor.data_ptr() % alignment)
-
-
 class Compiled:
     """All that follows from the expression and the types."""
 
@@ -110,7 +105,9 @@ class Compiled:
             return None
         result = result_form(tensors, shape, self.dtype) if out is None else Form.of(out)
         arrays = [Array(len(call.operands), result.strides, 0 if out is None else out.data_ptr() % 128)]
-        arrays += [array_of(slot, tensor, len(shape)) for slot, tensor in zip(slots, tensors, strict=True)]
+        arrays += [
+            strides.array_of(slot, tensor, len(shape)) for slot, tensor in zip(slots, tensors, strict=True)
+        ]
         stretch = sticky_stretch(tensors[0].get_device())
         launches = [] if 0 in shape else [strides.launch(self.map, shape, arrays, scalars, stretch)]
         return Plan(tensors[0].device, result, launches, in_place=True)

@@ -8,6 +8,7 @@
 #include "common/numbers.cuh"
 #include "common/divisor.cuh"
 #include "elementwise/functions.cuh"
+#include "elementwise/operands.cuh"
 
 enum Mode {
     PACKED,    // in one aligned access
@@ -15,10 +16,7 @@ enum Mode {
     GATHERED,  // element by element
 };
 
-#define POINTER(x, T, ...) const T* x;
 #define STRIDES(x, ...) u64 x##_strides[RANK];
-#define SCALAR(s, T) alignas(8) T s;
-#define READ_SCALAR(s, T) const T s = args.s;
 
 struct Arguments {
     u64 width;           // of the innermost axis
@@ -33,7 +31,6 @@ struct Arguments {
 struct Place {
     Index at[RANK];
 
-    Place() = default;
     DEVICE Place(const Arguments& args, Index index) {
 #pragma unroll
         for (int axis = 0; axis < RANK - 1; axis++) index = args.sizes[axis].divide(index, at[axis]);
@@ -53,8 +50,6 @@ template <> struct Unit<2> { using Type = u16; };
 template <> struct Unit<4> { using Type = u32; };
 template <> struct Unit<8> { using Type = uint2; };
 template <> struct Unit<16> { using Type = uint4; };
-
-template <class T> struct alignas(sizeof(T) * ITEMS) Pack { T item[ITEMS]; };
 
 template <class T> DEVICE T read(const void* address) {
     T value;

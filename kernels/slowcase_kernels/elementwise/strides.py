@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from slowcase_kernels.common.compiler import defines
 from slowcase_kernels.common.plans import Addresses, Launch, Part, divisor
 from slowcase_kernels.common.runtime import shared_kernel
@@ -20,6 +22,12 @@ BITS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
 class Axis(NamedTuple):
     size: int
     strides: tuple[int, ...]  # the output's, and then each input's
+
+
+def array_of(slot: int, tensor: torch.Tensor, rank: int, alignment: int = 16) -> Array:
+    """Broadcast to `rank` axes."""
+    steps = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return Array(slot, [0] * (rank - tensor.ndim) + steps, tensor.data_ptr() % alignment)
 
 
 def merged(shape: Sequence[int], arrays: Sequence[Array]) -> list[Axis]:

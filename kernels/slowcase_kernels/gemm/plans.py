@@ -57,7 +57,7 @@ def _realigned(x: torch.Tensor, slot: int, scratch: int) -> tuple[Operand, Launc
     multiple = 64 if width >= LONG_ROW else 8  # whole cache lines, where they waste little
     pitch, count = -(-width // multiple) * multiple, math.prod(leading)
     steps = [pitch * math.prod(leading[axis + 1 :]) for axis in range(len(leading))]
-    source = Array(slot, rows.stride(), x.data_ptr() % 16)
+    source = strides.array_of(slot, rows, rows.ndim)
     copy = strides.copy("matmul_copy", rows.shape, 2, Array(scratch, [*steps, 1], 0), source)
     return Operand(Matrix(width, count, pitch), along_k=not is_turned), copy, 2 * count * pitch
 

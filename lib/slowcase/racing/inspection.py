@@ -18,9 +18,8 @@ from slowcase.model.launches import Launches
 from slowcase.model.trace import Activity, demangled
 
 Run = Callable[[Path], None]  # the program, with its launches inspected into a folder
-Rebuilds = Callable[
-    [str, bytes], Iterable[bytes]
-]  # from a symbol and its cubin: others, with line information
+# From a symbol and its cubin: cubins with line information, that may be of it.
+Rebuilds = Callable[[str, bytes], Iterable[bytes]]
 MOST_INSPECTED = 3
 CLOSED = "it is NVIDIA's closed code"
 NOT_LAUNCHED = "its launch was not seen, as in a CUDA graph"
@@ -47,9 +46,10 @@ def summary(code: Disassembly) -> dict[str, Any]:
 def _with_line_information(launch: Launch, code: Disassembly, rebuilds: Rebuilds) -> Path | None:
     """The binary that ran, or another of the very same instructions."""
     assert launch.binary
-    if binaries.embedded_ptx(launch.binary.read_bytes()):
+    binary = launch.binary.read_bytes()
+    if binaries.embedded_ptx(binary):
         return launch.binary
-    for cubin in rebuilds(launch.symbol, launch.binary.read_bytes()):
+    for cubin in rebuilds(launch.symbol, binary):
         (path := launch.binary.with_suffix(".rebuilt")).write_bytes(cubin)
         with suppress(UsageError):
             if nvidia.read_file(path, launch.symbol)["instructions"] == code["instructions"]:

@@ -106,10 +106,10 @@ class KernelFinder:
         def is_named(kernel: Any) -> bool:
             return _is_kernel(kernel) and hasattr(type(kernel), "source") and kernel.name == name
 
-        loaded = (one for one in gc.get_objects() if type(one).__name__ == "Kernel" and is_named(one))
-        return list(filter(is_named, self.kernels.values())) or [
-            one for one in loaded if getattr(one, "is_loaded", False)
-        ]
+        if seen := list(filter(is_named, self.kernels.values())):
+            return seen
+        ours = (one for one in gc.get_objects() if type(one).__name__ == "Kernel" and is_named(one))
+        return [kernel for kernel in ours if getattr(kernel, "is_loaded", False)]
 
     def rebuilds(self, symbol: str, binary: bytes, arch: str) -> Iterator[bytes]:
         """Cubins with line information, from each source that the symbol may be in."""
@@ -122,8 +122,9 @@ class KernelFinder:
 
     def code(self, name: str, registers: int, arch: str) -> dict[str, Any] | None:
         """For a kernel whose binary CUPTI has not given. None unless just one kernel can be meant."""
-        candidates = [kernel for kernel in self.kernels.values() if getattr(kernel, "name", None) == name]
-        candidates, found = candidates or self._with_sources(name), []
+        seen = [kernel for kernel in self.kernels.values() if getattr(kernel, "name", None) == name]
+        candidates = seen or self._with_sources(name)
+        found = []
         for kernel in candidates or [one for one in self._cupys() if getattr(one, "name", None) == name]:
             with suppress(UsageError):
                 found.append(disassemble(kernel, arch))

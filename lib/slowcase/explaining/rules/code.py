@@ -7,6 +7,7 @@ from typing import Any
 from slowcase.errors import counted
 from slowcase.explaining.finding import Finding
 from slowcase.explaining.gap import Pair
+from slowcase.explaining.rules.measured import PAD_THE_ROWS
 from slowcase.explaining.rules.operators import names_tensor_cores
 from slowcase.model.launches import Launches
 
@@ -189,8 +190,7 @@ def unpadded_rows(pair: Pair) -> Iterator[Finding]:
             f"seems to have bank conflicts: its accesses were not counted, but it has {size:,} B of shared "
             f"memory where {pair.rival_name}'s, with the same loads and blocks, has {padded:,}."
         )
-        remedy = "Pad the rows of the shared array by one access, or swizzle them."
-        yield Finding("bank conflicts", text, pair.us, "", remedy)
+        yield Finding("bank conflicts", text, pair.us, "", PAD_THE_ROWS)
 
 
 def _widest_load(kernel: Launches | None) -> int:

@@ -15,6 +15,7 @@ DIVISION_CYCLES, WIDE_DIVISION_CYCLES = 6, 20
 INSTRUCTIONS_A_CYCLE = 4
 STORE_CYCLES = 5  # a sector that is partly written must be merged; from a naive transpose on an H100
 ATOMIC_CYCLES = 4  # between two atomics on one address
+PAD_THE_ROWS = "Pad the rows of the shared array by one access, or swizzle them."
 
 
 class Symptom(NamedTuple):
@@ -62,6 +63,11 @@ def _at(**cycles: float) -> Callable[[Counts, dict[str, int]], dict[str, float]]
     return lambda counts, _: {name: each * counts.get(name, 0) for name, each in cycles.items()}
 
 
+def _in_turn(name: str) -> Callable[[Counts, dict[str, int]], dict[str, float]]:
+    """Atomics that all the SMs wait for."""
+    return lambda counts, limits: {name: ATOMIC_CYCLES * limits["sms"] * counts.get(name, 0)}
+
+
 def _fp64_cycles(counts: Counts, limits: dict[str, int]) -> dict[str, float]:
     lanes = FP64_LANES.get(limits["capability"], OTHER_FP64_LANES)
     each, conversion = 32 / lanes, 32 / min(lanes, CONVERSION_LANES)
@@ -86,14 +92,14 @@ SYMPTOMS = (
         1.25,
         _at(shared_conflicts=1),
         "has bank conflicts: an access to shared memory takes {figure} passes where one would do",
-        "Pad the rows of the shared array by one access, or swizzle them.",
+        PAD_THE_ROWS,
     ),
     Symptom(
         "contended atomics",
         "atomics on one address",
         lambda counts: counts.get("hottest_atomics", 0),
         64,
-        lambda counts, limits: _at(hottest_atomics=ATOMIC_CYCLES * limits["sms"])(counts, limits),
+        _in_turn("hottest_atomics"),
         "has contended atomics: about {figure} in a launch go to one global address, and take turns",
         "Add up within the warp or block first, or in private copies, and then add once.",
     ),
@@ -103,7 +109,7 @@ SYMPTOMS = (
         _lanes_an_address,
         4,
         # At worst they all wait for one line of the cache. A sample of blocks cannot tell.
-        lambda counts, limits: _at(repeated_atomics=ATOMIC_CYCLES * limits["sms"])(counts, limits),
+        _in_turn("repeated_atomics"),
         "has contended atomics: {figure} lanes of a warp go to one global address, and take turns",
         "Add up within the warp or block first, and then add once.",
     ),

@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 import weakref
+from types import SimpleNamespace
 
 import cat_cases
 import emulator
@@ -183,6 +184,16 @@ def test_a_stream_of_new_shapes_goes_to_torch_until_one_comes_back(gpu, monkeypa
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     matmul(whole(60, 8), weight)
     assert len(gpu.launched) == 3
+
+
+def test_the_time_spent_compiling_is_no_pause_in_a_stream_of_new_shapes(gpu, monkeypatch):
+    compiled, load = set(), runtime.Kernel.loaded
+    monkeypatch.setattr(runtime.Kernel, "loaded", lambda *given: compiled.add(given[0]) or load(*given))
+    monkeypatch.setattr(calls, "time", SimpleNamespace(monotonic=lambda: 10 * len(compiled)))
+    monkeypatch.setattr(calls, "CALM_SECONDS", 1)
+    for rows in (16, 200, 900):
+        matmul(whole(rows, 8), whole(8, 8))
+    assert (len(compiled), len(gpu.launched)) == (1, 1)
 
 
 def test_ours_can_stand_in_torchs_place(monkeypatch):

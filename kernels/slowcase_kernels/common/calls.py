@@ -41,6 +41,9 @@ class Planner:
         self._seen[key] = seen = self._seen.get(key, 0) + 1
         can_wait = not insist and seen < SIGHTINGS and time.monotonic() < self._last_new + CALM_SECONDS
         answer = self._plan(Call(operands, option, out, can_wait))
+        if isinstance(answer, Plan):
+            for launch in answer.launches:  # now, or the time that they take to compile would pass for calm
+                launch.kernel.loaded(answer.device.index)
         self._last_new = time.monotonic()
         return answer
 

@@ -3,6 +3,7 @@
 import copy
 import sys
 import time
+from dataclasses import replace
 from itertools import pairwise
 
 import nbformat
@@ -99,6 +100,14 @@ def test_waits_for_workers_count_by_their_mean_and_other_long_steps_are_named():
         assert (
             "the mean is" in Profile(Step("a CPU", False, 10, 5, mean_wall_us=mean_us)).answer
         ) == is_named
+
+
+def test_a_finding_that_goes_below_the_floor_says_how():
+    profile = sc.profile(lambda: [torch.ones(2).neg() for _ in range(200)])
+    room = profile.wall_us - profile.floor_us
+    for share, is_said in ((1.1, True), (0.9, False)):
+        profile.findings = [replace(profile.findings[0], us=share * room)]
+        assert ("by removing operators" in profile.answer) == is_said
 
 
 def test_no_profiler_runs_while_a_range_of_an_earlier_one_closes():

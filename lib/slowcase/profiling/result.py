@@ -133,7 +133,10 @@ class Profile:
             return f"No rule finds {rules.LEAST_SHARE:.0%} of it to win."
         first = self.findings[0]
         place = f", at {first.where}" if first.where else ""
-        return f"The largest finding is {first.kind}{place}, which could win {duration(first.us)}."
+        text = f"The largest finding is {first.kind}{place}, which could win {duration(first.us)}"
+        if self.floor_us and first.us > self.wall_us - self.floor_us:
+            text += ", in part by removing operators that the estimate at the ceilings keeps"
+        return f"{text}."
 
     @property
     def answer(self) -> str:

@@ -1,29 +1,116 @@
 import re
+import runpy
+import shlex
+import sys
 from pathlib import Path
 
+import nbformat
 import pytest
+import torch
+
+import slowcase as sc
+from slowcase import cli
 
 ROOT = Path(__file__).parents[1]
+TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+def examples(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if examples(page) and page.name != "tutorial.md"],
-    ids=lambda page: page.name,
+    "page", [page for page in PAGES if examples(page) and page != TUTORIAL], ids=lambda page: page.name
 )
-def test_the_examples_run(page, request, tmp_path, monkeypatch):
+def test_the_examples_run(page, request, elsewhere):
     if page.name == "disassembly.md":
         request.getfixturevalue("clang")
-    monkeypatch.chdir(tmp_path)
     names = {}
     for example in examples(page):
         exec(example, names)
     assert "result" not in names or set(names["result"].table.status) == {"ok"}
+
+
+@pytest.fixture
+def tutorial(elsewhere, tmp_path, monkeypatch):
+    """Its examples by the file that each one's first line names, with the scripts saved."""
+    files = {example.split()[1]: example for example in examples(TUTORIAL)}
+    # Smaller tensors and budgets, to be quick.
+    files = {name: code.replace("1024", "256") for name, code in files.items()}
+    files["verify.py"] = files["verify.py"].replace("})", "}, budget=0.01)")
+    for name in ("race.py", "gelu.ipynb"):
+        files[name] = files[name].replace("cases=", "budget=0.01, cases=").replace("[256, 256]", "[64, 256]")
+    for name in (name for name in files if name.endswith(".py")):
+        Path(name).write_text(files[name])
+    monkeypatch.syspath_prepend(tmp_path)
+    yield files
+    sys.modules.pop("train", None)
+
+
+def tutorial_commands():
+    lines = "".join(examples(TUTORIAL, "sh")).splitlines()
+    return [shlex.split(line)[1:] for line in lines if line.startswith("slowcase ")]
+
+
+def test_the_tutorial_profiles_and_verifies(tutorial, monkeypatch, capsys):
+    assert cli.main(tutorial_commands()[0]) == 0
+    assert "A step is from one of the optimizer's steps" in capsys.readouterr().out
+    assert Path("reports/train-profile.html").exists()
+    monkeypatch.setattr(torch, "compile", lambda step: step)  # which would take most of a minute
+    runpy.run_path("verify.py")
+    assert re.search(r"(?m)^ *built-in GELU +\d", capsys.readouterr().out)
+
+
+def test_the_tutorial_races(tutorial):
+    table = runpy.run_path("race.py")["result"].table
+    assert set(zip(table.contender, table.status, strict=True)) == {
+        ("by hand", "ok"),
+        ("built in", "ok"),
+        ("sigmoid", "wrong"),
+    }
+
+
+def test_the_tutorial_makes_a_page_and_a_gate(tutorial, capsys):
+    _, new, run, before, after, compare = tutorial_commands()
+    small = ["-p", "sizes", "256,512"]
+    assert cli.main(new) == 0
+    notebook = nbformat.read("gelu.ipynb", 4)
+    (cell,) = (cell for cell in notebook.cells if cell.cell_type == "code" and "lab.race(" in cell.source)
+    cell.source = tutorial["gelu.ipynb"]
+    nbformat.write(notebook, "gelu.ipynb")
+    assert cli.main(run + small) == cli.main(before + small) == 0
+    assert Path("reports/gelu.html").exists()
+    old, fixed = (line[1:] for line in examples(TUTORIAL, "diff")[0].splitlines())
+    assert old in tutorial["train.py"]
+    Path("train.py").write_text(tutorial["train.py"].replace(old, fixed))
+    assert cli.main(after + small) == 0
+    assert cli.main(compare) in (0, 1)  # the times decide which
+    assert "mine n=512, race=gelu" in capsys.readouterr().out
+    assert set(sc.read(compare[-1]).table.status) == {"ok"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available() or bool(torch.version.hip), reason="needs an NVIDIA GPU")
+def test_the_tutorial_finds_the_bank_conflicts(tutorial):
+    cause = runpy.run_path("transpose.py")["result"].explain().causes[0]
+    assert (cause.kind, cause.where) == ("bank conflicts", "source:6")
+
+
+def test_the_tutorials_kernels_compile(tutorial):
+    names = {}
+    exec(tutorial["transpose.py"].partition("result = ")[0], names)
+    kernel = names["cupy"].RawKernel(names["SOURCE"].replace("PITCH", "33"), "kernel")
+    assert sc.disassemble(kernel, "sm_90")["shared_bytes"] >= 32 * 33 * 4
+
+
+def test_the_reasons_that_are_explained_are_in_the_source():
+    source = "".join(path.read_text() for path in ROOT.glob("lib/slowcase/racing/**/*.py"))
+    section = (ROOT / "docs/checks.md").read_text().split("## My contender is `wrong`")[1].split("\n## ")[0]
+    quoted = re.findall(r"`(.+?)`", " ".join(re.findall(r"(?m)^\| (`.+?) \|", section)))
+    assert quoted
+    for reason in quoted:
+        for piece in re.split(r"\.\.\.|\d+|input\[\d\]|(?<=differ) |(?<=tolerance) ", reason):
+            assert piece.strip() in source, reason
 
 
 def prose(page):

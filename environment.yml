@@ -10,6 +10,7 @@ dependencies:
   - cuda-bindings>=12.9
   - cupy>=14
   - jupyterlab>=4
+  - ipywidgets>=8
   - papermill>=2.7
   - matplotlib>=3.9
   - seaborn>=0.13

@@ -14,6 +14,7 @@ result = lab.race("negate", {"neg": torch.neg}, lambda n: torch.randn(n), {"n": 
 print(f"{result.table.time_us[0]:.2f}")
 lab.claim("It is right.", (result.table.status == "ok").all())
 lab.claim("There is one size.", len(sizes) == 1)
+lab.key_figures({"sizes": len(sizes)})
 """
 
 
@@ -22,12 +23,17 @@ def test_recordings_stand_side_by_side_with_their_verdicts(elsewhere):
     assert main(["record", book, "--label", "old", "-p", "sizes", "10,100000"]) == 0
     assert not page("mine").select("#across-runs")
     assert main(["record", book, "--label", "new"]) == 0
-    verdicts, times = map(rows, page("mine").select("table"))
-    assert [list(row.values()) for row in verdicts[2:]] == [
-        ["parameter sizes", "[10]", "[10, 100000]"],
-        ["It is right.", "Holds", "Holds"],
-        ["There is one size.", "Holds", "Does not hold"],
-    ]
+    *tables, times = map(rows, page("mine").select("table")[1:])
+    differing, figures, facts, agreeing = ([list(row.values()) for row in table] for table in tables)
+    assert differing == [["About mine", "There is one size.", "Holds", "Does not hold"]]
+    assert figures == [["sizes", "1", "2"]]
+    assert facts[2:] == [["parameter sizes", "[10]", "[10, 100000]"]]
+    assert agreeing == [["About mine", "It is right.", "Holds", "Holds"]]
+    file, _, anchor = page("mine").find("a", string="Does not hold")["href"].partition("#")
+    assert page(file.removesuffix(".html")).find(id=anchor).get_text() == "Does not hold: There is one size."
+    assert [a["href"] for a in page("mine--old").header.select("a")] == ["mine.html", "mine.html#across-runs"]
+    assert page("mine").header.a["href"] == page("index").find("a", string="old")["href"] == "mine--old.html"
+    assert "<title>About mine (old)</title>" in Path("reports/mine--old.html").read_text()
     shown = {
         "new (this page)": page("mine").pre.get_text().strip(),
         "old": page("mine--old").pre.get_text().strip(),
@@ -36,7 +42,14 @@ def test_recordings_stand_side_by_side_with_their_verdicts(elsewhere):
 
     Path("data/runs/mine/torn.json").write_text("{")
     assert main(["run", book, "--source", "live"]) == 0
-    assert list(rows(page("mine").table)[0]) == ["", "this run", "new", "old", "torn"]
+    assert list(rows(page("mine").select("table")[1])[0]) == [
+        "section",
+        "claim",
+        "this run",
+        "new",
+        "old",
+        "torn",
+    ]
     assert "torn could not be replayed to the end: Cannot read the recording" in page("mine").get_text()
     Path("ran").unlink()
     assert main(["run", book, "--source", "live"]) == 0

@@ -8,12 +8,12 @@ import sys
 import nbformat
 import pytest
 from playwright.sync_api import sync_playwright
+from small_notebooks import at_the_keyboard
 
 from slowcase import cli
 from slowcase.casebook import catalog, recording
-from slowcase.site import index
 
-CLAIMS = {"mi300x_gemm": 15, "pic_sheath": 9, "sgemm_placement": 12, "thrust_transform": 11, "torch_cat": 13}
+CLAIMS = {"mi300x_gemm": 18, "pic_sheath": 9, "sgemm_placement": 12, "thrust_transform": 11, "torch_cat": 13}
 # Each claim that is false on a card, and words from the explanation that must follow it.
 FALSE_ON = {
     "h200": {
@@ -21,12 +21,12 @@ FALSE_ON = {
     },
     "h100": {
         "No size is under 0.93 of cuBLAS.": "Size 2176 runs at 0.857x",
-        "The hint is not paid for by the kernels that follow.": "the sequence ends 0.1% behind",
+        "The hint is not paid for by the kernels that follow.": "So count on no gain from it",
         "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": "it reaches 0.864",
         "On the smaller ones it is within 0.5 µs or 3% of torch.": "further behind on 2 of 120",
     },
 }
-UNTRIED_ON = {"h200": "From the two executables", "h100": "On the same card"}
+UNTRIED_ON = {"h200": "From the two executables", "h100": "On the same GPU"}
 
 
 def replay(name, out, *arguments):
@@ -46,10 +46,10 @@ def site(tmp_path_factory):
     return out
 
 
-def test_the_readmes_findings_are_those_of_the_recordings(site):
+def test_the_published_figures_are_those_of_the_recordings(site):
     findings = runpy.run_path(str(catalog.HOME / "docs/findings.py"))
-    table = findings["GENERATED"].search(findings["README"].read_text())[0]
-    assert table == findings["table"](index.listed(site)), "run python docs/findings.py"
+    for path, text in findings["rewritten"](site).items():
+        assert path.read_text() == text, "run python docs/findings.py"
 
 
 @pytest.mark.slow
@@ -76,6 +76,9 @@ def test_each_page_opens_offline_in_a_browser_and_links_to_the_others(site, widt
                 "[...document.images].map(image => image.naturalWidth > 0 && image.alt > '')"
             )
             assert set(images) == {True}
+            assert tab.evaluate(
+                "[...document.querySelectorAll('a[href^=\"#\"]')].every(a => document.getElementById(a.hash.slice(1)))"
+            )
             links = tab.evaluate("[...document.links].map(link => link.href.split('#')[0])")
             local = {link for link in links if not link.startswith(("https:", "data:"))}
             assert {(site / f"{other}.html").as_uri() for other in CLAIMS} - {own} <= local <= files
@@ -106,8 +109,10 @@ def test_the_training_step_replays_and_begins_as_the_readme_does(tmp_path):
     assert list(summary["claims"].values()) == [True] * 5
     assert "<img" in summary["answer"]
     assert "unfused attention" in page
-    first_lines = nbformat.read(catalog.find("training_step").path, 4).cells[2].source
-    assert first_lines in (catalog.HOME / "README.md").read_text()
+    code = [
+        c.source for c in nbformat.read(catalog.find("training_step").path, 4).cells if c.cell_type == "code"
+    ]
+    assert "\n\n\n".join([code[1], code[3], code[4]]) in (catalog.HOME / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -115,23 +120,61 @@ def test_the_training_step_replays_and_begins_as_the_readme_does(tmp_path):
     [
         ("torch_cat", "--source h100 -p thorough true", '(1024, 1024, 512)</td>\n<td class="text">int32'),
         ("torch_cat", "--source h200 -p types int8", "xyz"),
+        ("torch_cat", "--source h200 -p types float16", "xyz"),
+        ("torch_cat", "--source h200 -p types int32,int64", "xyz"),
+        ("thrust_transform", "--source h200 -p types int16 -p ops add", "Over 1 benchmark,"),
         ("mi300x_gemm", "--source h200 -p largest 2048 -p compute_units 228", "on 228 units"),
         ("pic_sheath", "--source h200 -p ion_mass 1 -p small_particles 1e3", "Of 1,000 of each"),
     ],
-    ids=["thorough", "subset", "model", "physics"],
+    ids=["thorough", "int8", "float16", "integers", "one row", "model", "physics"],
 )
 def test_parameters_that_need_no_gpu(name, arguments, shown, tmp_path, monkeypatch):
     monkeypatch.setattr("slowcase.running.one_job._other_recordings", lambda *_: [])  # `site` has those
     summary, page = replay(name, tmp_path, *arguments.split())
     assert shown in page
     false = {claim for claim, holds in summary["claims"].items() if holds is False}
-    assert false == (FALSE_ON["h100"].keys() & summary["claims"] if "h100" in arguments else set())
+    label = "h100" if "h100" in arguments else "h200"
+    assert false <= FALSE_ON[label].keys()
+    assert label == "h200" or len(false) == 2
 
 
-def test_a_parameter_that_was_not_recorded_is_refused(tmp_path, capsys):
-    arguments = ["run", "pic_sheath", "--source", "h200", "-p", "particles", "1000", "--out", str(tmp_path)]
-    assert cli.main(arguments) == 1
-    assert re.search("FAILED: .* made with particles=500000. Only a live run", capsys.readouterr().err)
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            "pic_sheath -p particles 1000",
+            "particles=500000, and does not cover particles=1000. Only a live run",
+        ),
+        (
+            "thrust_transform -p array_gib 8",
+            "does not cover array_gib=8.0. Only a live run .*: --source live",
+        ),
+        ("mi300x_gemm -p largest 512", "largest must be a whole number from 1,024 to 16,384, not 512"),
+    ],
+    ids=["read", "free", "out of range"],
+)
+def test_a_parameter_that_cannot_replay_is_refused_by_name(arguments, message, tmp_path, capsys):
+    assert cli.main(["run", *arguments.split(), "--source", "h200", "--out", str(tmp_path)]) == 1
+    assert re.search(f"FAILED: .*{message}", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("path", sorted(catalog.HOME.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_opens_with_prose_and_has_short_cells(path):
+    first, *rest = nbformat.read(path, 4).cells
+    assert re.match(r"# .*\?\n\n\w", first.source)
+    assert max(len(cell.source.splitlines()) for cell in rest if cell.cell_type == "code") <= 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("investigation", catalog.casebook(), ids=lambda found: found.name)
+def test_each_cell_shows_the_same_when_it_is_run_twice(investigation):
+    with at_the_keyboard(investigation.path.parent) as run:
+        for cell in nbformat.read(investigation.path, 4).cells:
+            if cell.cell_type == "code":
+                source = cell.source.replace('source = "auto"', 'source = "h100"')
+                first, second = ([shown for shown in run(source) if "widget" not in str(shown)] for _ in "12")
+                assert first == second
+                assert not any("traceback" in shown for shown in first)
 
 
 @pytest.mark.slow
@@ -145,7 +188,7 @@ def test_plain_papermill_replays_a_subset_without_triton_cupy_or_a_compiler(tmp_
     subprocess.run(
         [sys.executable, "-m", "papermill", notebook, out, *parameters], check=True, capture_output=True
     )
-    assert "Over the 2 benchmarks" in out.read_text()
+    assert "Over 2 benchmarks" in out.read_text()
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ raise ValueError(text)
     assert main(["run", notebook("texts", cell, parameters="text = ''"), "-p", "text", text]) == 1
     assert not page("texts").select("b, script")
     assert not page("index").select("b, script")
-    assert page("texts").select_one(".claim.False").get_text() == f"Does not hold {text}"
+    assert page("texts").select_one(".claim.False").get_text() == f"Does not hold: {text}"
     ours, plain = (
         base64.b64decode(link["href"].partition(",")[2]).decode() for link in page("texts").select("a.csv")
     )

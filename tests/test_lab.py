@@ -14,6 +14,7 @@ from slowcase import markup, plots
 from slowcase.casebook import catalog, recording, staleness
 from slowcase.errors import UsageError
 from slowcase.lab import protocol
+from slowcase.results.ratios import Speedup
 
 
 def negate(lab, sizes=(8, 16), names=("neg", "broken"), **options):
@@ -134,6 +135,7 @@ def test_an_excerpt_loses_its_margin_whatever_directives_it_holds(tmp_path, monk
     [
         (lambda lab: lab.claim("x", lambda: False), "not a function"),
         (lambda lab: lab.claim("x", "slower"), "not a str"),
+        (lambda lab: lab.claim("x", Speedup(2, 0.5, 8, "inconclusive", 2)), "not a Speedup. Test the end"),
         (lambda lab: lab.probe("x", 3), "needs a function"),
         (lambda lab: lab.figure(None, "x"), "not a NoneType"),
         (lambda lab: lab.figure(pyplot, "x"), "not a module"),
@@ -182,3 +184,17 @@ def test_a_line_is_broken_where_there_is_no_result():
     _, (ax,) = plots.figure()
     plots.columns(ax, pd.DataFrame({"mine": [1.0, None, 3.0]}))
     assert np.isnan(ax.get_lines()[0].get_ydata()).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("condition", "when", "verdict"),
+    [
+        (1, 1, "Holds"),
+        (float("nan"), 1, "Does not hold"),
+        (False, 0, "Does not apply"),
+        (None, 1, "Does not apply"),
+    ],
+)
+def test_a_claim_holds_only_if_it_applies_and_is_true(condition, when, verdict, capsys):
+    sc.Lab("mine", "live").claim("It is so.", condition, when=when)
+    assert f"{verdict}: It is so." in capsys.readouterr().out

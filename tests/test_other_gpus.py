@@ -35,22 +35,22 @@ REPLAYS = {
     "shared memory bus": (["thrust_transform"], "the peak of the GPU's memory bus"),
 }
 # False in the H100's recording, or with its times on another number of SMs.
-MAY_BE_FALSE = ("No size is under", "torch passes 0.85", "On the smaller ones", "On this card, waves")
+MAY_BE_FALSE = ("No size is under", "torch passes 0.85", "On the smaller ones", "On this GPU, waves")
 # What a live page says only on Hopper, and what in its place elsewhere.
 ON_HOPPER = {
     "mi300x_gemm": ("With tiles in steps of 16", "did not run here"),
-    "pic_sheath": ("Holds A step of sheath takes", "Does not apply A step of sheath takes"),
-    "sgemm_placement": ("runs fp32 on the fp16 tensor cores", "on this card it hands fp32 to cuBLAS"),
-    "thrust_transform": ("With the hint, the whole", "Does not apply The hint"),
+    "pic_sheath": ("Holds: A step of sheath takes", "Does not apply: A step of sheath takes"),
+    "sgemm_placement": ("runs fp32 on the fp16 tensor cores", "on this GPU it hands fp32 to cuBLAS"),
+    "thrust_transform": ("With the hint, the whole", "Does not apply: The hint"),
 }
 ALSO_SAYS = {
-    ("RTX 4090", "thrust_transform"): "Holds Narrowness is refuted",
+    ("RTX 4090", "thrust_transform"): "Holds: Narrowness is refuted",
     ("RTX 4090", "training_step"): "half as long",
-    ("MI300X", "mi300x_gemm"): "on this card torch.mm has",
+    ("MI300X", "mi300x_gemm"): "On this GPU torch.mm has",
     ("MI300X", "pic_sheath"): "and the loop makes it",
-    ("no CUPTI", "pic_sheath"): "Does not apply The host's solver",
-    ("no CUPTI", "sgemm_placement"): "Does not apply Re-reads",
-    ("no CUPTI", "torch_cat"): "Does not apply Narrow loads",
+    ("no CUPTI", "pic_sheath"): "Does not apply: The host's solver",
+    ("no CUPTI", "sgemm_placement"): "Does not apply: Re-reads",
+    ("no CUPTI", "torch_cat"): "Does not apply: Narrow loads",
     ("laptop", "pic_sheath"): "The reported program needs a working C compiler",
     ("laptop", "thrust_transform"): "not raced: nvcc failed: error: unsupported GNU version",
     ("laptop", "torch_cat"): "was not raced: Triton needs a C compiler",
@@ -96,6 +96,9 @@ def test_each_notebook_finishes_and_says_what_ran(machine, name, run_on, clang):
     if name in ON_HOPPER:
         assert [words in text for words in ON_HOPPER[name]] == [is_hopper, not is_hopper]
     assert ALSO_SAYS.get((machine, name), "") in text
+    assert ("mine skipped" in text) == (
+        name != "training_step"
+    )  # the reader's kernel compiled, and was called
 
 
 def test_a_small_card_leaves_out_the_products_that_it_cannot_check(run_on):

@@ -3,7 +3,7 @@ from nbformat import v4
 
 from slowcase.casebook import parameters
 from slowcase.errors import UsageError
-from slowcase.parameters import choose
+from slowcase.parameters import choose, within
 
 
 @pytest.mark.parametrize(
@@ -71,3 +71,11 @@ def test_choose_reads_papermills_text():
     assert choose("type", "b, a", ["a", "b", "c"]) == ["a", "b"]
     with pytest.raises(UsageError, match="Did you mean 'int8'"):
         choose("type", ["int9"], ["int8"])
+
+
+@pytest.mark.parametrize("value", [0, 9, 2.5, "4", None, float("nan")])
+def test_a_number_out_of_its_range_is_refused_by_name(value):
+    within(1, 8, rows=8)
+    within(1.0, 8.0, rows=2.5)
+    with pytest.raises(UsageError, match=f"rows must be a whole number from 1 to 8, not {value!r}"):
+        within(1, 8, columns=1, rows=value)

@@ -107,7 +107,7 @@ def test_a_finding_that_goes_below_the_floor_says_how():
     room = profile.wall_us - profile.floor_us
     for share, is_said in ((1.1, True), (0.9, False)):
         profile.findings = [replace(profile.findings[0], us=share * room)]
-        assert ("by removing operators" in profile.answer) == is_said
+        assert ("also removes operators" in profile.answer) == is_said
 
 
 def test_no_profiler_runs_while_a_range_of_an_earlier_one_closes():

@@ -174,3 +174,42 @@ def test_compare_lists_flags_variables_and_the_commit_but_no_secret(compare, mon
     assert sc.read(tmp_path / "old.json").table.equals(old.table)
     with pytest.raises(UsageError, match="Cannot save"):
         old.save(tmp_path)
+
+
+def timed(us):
+    return Entry("ok", time_ns=[1000 * us] * 8, host_ns=[1] * 8, end_to_end_ns=[1000 * us] * 8, timer="wall")
+
+
+def test_a_result_gives_its_times_and_ratios_by_case():
+    times = {(1, "a"): (2, 4, 8), (2, "a"): (2, 32, 16), (1, "b"): (6, 3, 3)}
+    result = Result(
+        [
+            Case({"n": n, "kind": kind}, dict(zip("xyz", map(timed, row), strict=True)), "warm")
+            for (n, kind), row in times.items()
+        ]
+    )
+    assert {key: tuple(row) for key, row in result.wide().iterrows()} == times
+    assert result.speed_over(["y", "z"]).x.to_list() == [2, 8, 0.5]
+    assert result.speedups("x", ["y", "z"], "kind").ratio.to_dict() == pytest.approx({"a": 4, "b": 0.5})
+    for call, message in [
+        (lambda: result.wide("time_us", "n"), "Several cases have the same n"),
+        (lambda: result.wide("time"), "no column 'time'. Did you mean"),
+        (lambda: result.speedups("x", "y", "m"), "no axis 'm'"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            call()
+
+
+def test_a_case_is_found_by_the_value_that_it_was_given():
+    cases = {"dtype": [torch.float32], "shape": [(2, 3)]}
+    result = sc.Lab("mine", "live").race(
+        "r", {"a": torch.neg}, lambda dtype, shape: torch.ones(shape, dtype=dtype), cases, budget=0.01
+    )
+    assert result.speedup("a", over="a", dtype=torch.float32, shape=(2, 3)).ratio == 1
+
+
+def test_where_all_are_wrong_the_reference_is_suspected_and_no_tolerance_is_offered():
+    result = sc.race({"a": torch.neg, "b": lambda x: -x}, lambda: torch.randn(99), reference=torch.exp)
+    assert "check that reference=" in repr(result) and "would pass" not in repr(result)
+    with pytest.raises(UsageError, match="check that reference="):
+        result.speedup("a", over="b")

@@ -7,6 +7,10 @@ from difflib import get_close_matches
 class UsageError(ValueError):
     """Bad input. The command prints the message without a traceback."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of one."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class MissingTool(UsageError):
     """A compiler or disassembler is not installed."""

@@ -20,7 +20,17 @@ def markdown(text: str) -> str:
 
 
 def code(text: str, language: str) -> str:
-    return str(highlight(text, get_lexer_by_name(language), HtmlFormatter(noclasses=True, nobackground=True)))
+    """On a ground of its own, since its colours cannot follow JupyterLab's theme."""
+    look = HtmlFormatter(noclasses=True, nobackground=True, prestyles="background: #f6f8fa; color: #1c2128")
+    return str(highlight(text, get_lexer_by_name(language), look))
+
+
+def slug(text: str) -> str:
+    return "-".join(re.findall(r"[^\W_]+", text.lower()))
+
+
+def claim_anchor(text: str) -> str:
+    return f"claim_{slug(text)}"
 
 
 def to_csv(rows: Iterable[Iterable[object]]) -> str:

@@ -4,6 +4,7 @@ import ast
 import json
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from numbers import Integral, Real
 from typing import Any
 
 from slowcase.errors import UsageError, unknown
@@ -38,3 +39,11 @@ def choose(kind: str, wanted: str | Iterable[str], known: Collection[str]) -> li
     if not chosen:
         raise UsageError(f"Choose at least one {kind} from {', '.join(known)}.")
     return [name for name in known if name in chosen]
+
+
+def within(least: float, most: float, **given: object) -> None:
+    """For notebooks: check parameters, as in `within(1, 4096, rows=rows)`. Whole limits want whole values."""
+    kind, noun = (Integral, "whole number") if isinstance(least, int) else (Real, "number")
+    for name, value in given.items():
+        if not (isinstance(value, kind) and least <= float(value) <= most):
+            raise UsageError(f"{name} must be a {noun} from {least:,} to {most:,}, not {value!r}.")

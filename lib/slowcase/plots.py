@@ -1,6 +1,7 @@
 """The casebook's way of drawing: one colour a contender, labels on the lines, the ceiling shown."""
 
 import base64
+import copy
 import io
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 DPI = 150
@@ -80,28 +82,50 @@ def add_caption(drawn: Figure, caption: str) -> None:
         drawn.text(y=-0.02, s=_literal(caption, 2 * MAX_LABEL), va="top", gid=HANGING, **look)
 
 
-def _panels_across(drawn: Figure) -> int:
-    places = (ax.get_subplotspec() for ax in drawn.axes if ax.get_label() != "<colorbar>")
-    return len({place.get_topmost_subplotspec().colspan.start for place in places if place})
+def _stack(drawn: Figure) -> None:
+    """Put the panels under each other, each with the labels that it shared."""
+    placed = {ax: place for ax in drawn.axes if (place := ax.get_subplotspec())}
+    if drawn.subfigs or any(ax.get_label() == "<colorbar>" for ax in placed):
+        return  # what these are cut from cannot be laid out anew
+    panels: dict[int, list[Axes]] = {}
+    for ax, place in placed.items():
+        panels.setdefault(place.num1, []).append(ax)  # twins have one place
+    rows = len({place.rowspan.start for place in placed.values()})
+    if len(panels) == rows:
+        return
+    grid = drawn.add_gridspec(len(panels), 1)
+    for row, (ax, *twins) in enumerate(panels.values()):
+        for each in (ax, *twins):
+            each.set_subplotspec(grid[row])
+        ax.tick_params(labelleft=True, labelbottom=True)
+        ax.set_xlabel(ax.get_xlabel() or max(o.get_xlabel() for o in ax.get_shared_x_axes().get_siblings(ax)))
+        ax.set_ylabel(ax.get_ylabel() or max(o.get_ylabel() for o in ax.get_shared_y_axes().get_siblings(ax)))
+    drawn.set_figheight(0.9 * drawn.get_figheight() * len(panels) / rows)
+    drawn.set_layout_engine("constrained")
+
+
+def _for_a_phone(drawn: Figure) -> Figure:
+    narrow = copy.deepcopy(drawn)
+    _stack(narrow)
+    narrow.set_figwidth(min(drawn.get_figwidth(), PHONE_WIDTH))
+    if isinstance(narrow, _Figure) and narrow.legends:
+        narrow.legends.clear()
+        legend(narrow, across=3)
+    return narrow
 
 
 def image(drawn: Figure, alt: str, caption: str) -> str:
-    """An HTML element that holds the figure. For a phone, one panel is drawn narrower, and several scroll."""
+    """An HTML element that holds the figure, and a narrow one for phones."""
 
-    def address(**options: Any) -> str:
-        return "data:image/png;base64," + base64.b64encode(_png(drawn, dpi=DPI, **options)).decode()
+    def address(shown: Figure, **options: Any) -> str:
+        return "data:image/png;base64," + base64.b64encode(_png(shown, dpi=DPI, **options)).decode()
 
     add_caption(drawn, caption)
     hangs = any(text.get_gid() == HANGING for text in drawn.texts)
-    wide = address(bbox_inches="tight" if hangs else None)
+    wide = address(drawn, bbox_inches="tight" if hangs else None)
     element = f'<img src="{wide}" alt="{escape(alt)}" style="width: 100%; max-width: 900px">'
-    if _panels_across(drawn) > 1:
-        return f'<figure class="panels">{element}</figure>'
-    width = drawn.get_figwidth()
-    drawn.set_figwidth(min(width, PHONE_WIDTH))
     with warnings.catch_warnings(action="ignore"):  # about labels too long to fit; "tight" makes room
-        narrow = address(bbox_inches="tight")
-    drawn.set_figwidth(width)
+        narrow = address(_for_a_phone(drawn), bbox_inches="tight")
     return (
         f'<figure><picture><source media="(max-width: 600px)" srcset="{narrow}">{element}</picture></figure>'
     )
@@ -159,20 +183,39 @@ def columns(ax: Axes, wide: pd.DataFrame) -> None:
         lines(ax, pd.DataFrame({"contender": name, "x": wide.index, "y": column.to_numpy()}), "x", "y")
 
 
+def _heights(ax: Axes, line: Line2D) -> np.ndarray:
+    """As shares of the panel's."""
+    values = np.asarray(line.get_ydata(), dtype=float)
+    points = [(1, value) for value in values[np.isfinite(values)]]
+    return (ax.transScale + ax.transLimits).transform(points)[:, 1]
+
+
 def label_lines(ax: Axes) -> None:
     """Name each line at the right edge, moved apart where they end close together. Call it last."""
     ax.autoscale_view()
     named = [line for line in ax.get_lines() if str(line.get_label()).startswith(" ")]
-    last = [[y for y in np.asarray(line.get_ydata(), dtype=float) if np.isfinite(y)][-1] for line in named]
-    heights = [(ax.transScale + ax.transLimits).transform((1, y))[1] for y in last]
+    paths = [_heights(ax, line) for line in named]
     gap = 1.35 * LABEL_POINTS / (ax.bbox.height / ax.figure.dpi * 72)
+    # Lines that end together are ordered by where they ran, which is how a reader tells them apart.
+    order = np.argsort([path[-1] + np.clip(path.mean() - path[-1], -gap, gap) / 2 for path in paths])
     above = 1 + gap
-    for rank, index in enumerate(np.argsort(heights)[::-1]):
-        above = max(min(heights[index], above - gap), (len(named) - 1 - rank) * gap)
+    for rank, index in enumerate(order[::-1]):
+        above = max(min(paths[index][-1], above - gap), (len(named) - 1 - rank) * gap)
         text, colour = str(named[index].get_label()), named[index].get_color()
         ax.annotate(
             text, (1, above), xycoords="axes fraction", va="center", color=colour, fontsize=LABEL_POINTS
         )
+
+
+def dot_columns(ax: Axes, wide: pd.DataFrame) -> None:
+    """A row for each of the index, with a mark for each column."""
+    names = [" ".join(map(str, key)) if isinstance(key, tuple) else key for key in wide.index]
+    dots(
+        ax,
+        wide.set_axis(names).rename_axis("row").reset_index().melt("row", var_name="contender"),
+        "row",
+        "value",
+    )
 
 
 def dots(ax: Axes, table: pd.DataFrame, row: str, x: str, by: str = "contender") -> None:
@@ -188,12 +231,17 @@ def dots(ax: Axes, table: pd.DataFrame, row: str, x: str, by: str = "contender")
     ax.set_ylim(len(order) - 0.5, -0.5)
 
 
-def legend(drawn: Figure) -> None:
+def legend(drawn: Figure, across: int = 5) -> None:
     """One legend above all panels, for marks that have no line to label."""
     pairs = (zip(*ax.get_legend_handles_labels(), strict=True) for ax in drawn.axes)
     handles = {label: handle for pair in pairs for handle, label in pair}
     drawn.legend(
-        handles.values(), handles, loc="outside upper left", ncols=5, frameon=False, fontsize=LABEL_POINTS
+        handles.values(),
+        handles,
+        loc="outside upper left",
+        ncols=across,
+        frameon=False,
+        fontsize=LABEL_POINTS,
     )
 
 
@@ -206,7 +254,7 @@ def race(table: pd.DataFrame, axes: Sequence[str], y: str, peak: float | None, c
         ax.set(xlabel=_literal(varying[0]), ylabel=LABELS[y])
         _scale_sizes(ax, table[varying[0]])
         if peak:
-            ceiling(ax, peak, "bus peak")
+            ceiling(ax, peak, "peak bandwidth")
         if y == "time_us":
             _span(ax, "y", table[y])
         else:
@@ -224,7 +272,7 @@ def race(table: pd.DataFrame, axes: Sequence[str], y: str, peak: float | None, c
         if len(rows) and varying:
             legend(drawn)
         if peak:
-            ceiling(ax, peak, "bus peak", vertical=True)
+            ceiling(ax, peak, "peak bandwidth", vertical=True)
         ax.set(xlabel=LABELS[y], xlim=(0, None))
     add_caption(drawn, caption)
     return drawn

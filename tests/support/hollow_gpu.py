@@ -138,7 +138,12 @@ def _cupy(card):
         return min(card.threads_per_sm // threads, ((card.shared_kib + 1) << 10) // (shared_bytes + 1024))
 
     def raw_kernel(source, name, options=()):
-        amd.compile_source(source, card.arch, [])
+        from slowcase_kernels.common import compiler
+
+        if card.arch.startswith("gfx"):
+            amd.compile_source(source, card.arch, [])
+        else:
+            compiler.cubin(source, name, card.arch)
         return MagicMock(side_effect=lambda *_, **__: launched.append(f"{name}.kd"))
 
     cupy = sys.modules["cupy"] = MagicMock(__version__="14", RawKernel=raw_kernel)

@@ -13,6 +13,7 @@ import hollow_gpu
 import torch
 from hollow_gpu import Card, launched
 
+import slowcase
 from slowcase import timeline
 from slowcase.casebook import catalog, recording
 from slowcase.gpu import machine, tracer
@@ -40,6 +41,7 @@ MACHINES = {
 }
 REAL_PROBES = ("peer versions", "sass", "widths", "in flight", "atomics", "options", "tiles")
 UNCALLED_PROBES = ("profile", "verify", "explain", "versus")  # which need a real trace
+ON_AMD = {"torch.mm": "cuBLAS", "tuned": "matmul"}  # whose times a contender borrows
 
 
 def _nearest(entries, key, wanted):
@@ -97,11 +99,20 @@ class Simulation:
         arguments = resolve(race.inputs, values)
         arguments, entries = arguments if isinstance(arguments, tuple) else (arguments,), {}
         for name, contender in race.contenders.items():
-            recorded = case.entries["cuBLAS" if name == "torch.mm" else name]
+            recorded = case.entries.get(name) or case.entries[ON_AMD[name]]
             if key["name"] == "bytes in flight":
                 scale = self._swept_ns(values) / sorted(recorded.time_ns)[len(recorded.time_ns) // 2]
             entries[name] = self._entry(contender, arguments, recorded, scale, race.tolerance is None)
         return replace(case, values=values, entries=entries, flops=flops, bytes=moved, peak_gbs=self.card.gbs)
+
+    def unrecorded_case(self, race, values):
+        """A reader's own race, which has no times to borrow."""
+        arguments = resolve(race.inputs, values)
+        for contender in race.contenders.values():
+            contender(*arguments if isinstance(arguments, tuple) else (arguments,))
+        return Case(
+            values, {name: Entry("skipped", "called in a simulation") for name in race.contenders}, ""
+        )
 
     def probe(self, key, measure):
         name = key["name"]
@@ -143,6 +154,8 @@ def install(name):
     lab._run_case = on_case
     lab._run_probe = lambda key, measure: run_probe(key, lambda: simulation.probe(key, measure))
     Race.settings = lambda race: {}
+    Race.run = lambda race, values: simulation.unrecorded_case(race, values)
+    slowcase.profile = lambda step: SimpleNamespace(verify=lambda more, only: "needs a real trace")
     tracer.record = simulation.trace
     timeline.wall_us = lambda call, repeats=1: (call(), 1.0)[1]
     machine._nvml_handle = lambda device: None

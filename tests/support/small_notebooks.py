@@ -3,10 +3,12 @@
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
 from bs4 import BeautifulSoup
+from jupyter_client.manager import run_kernel
 from nbformat import v4
 
 
@@ -31,6 +33,21 @@ def page(name, folder="reports"):
 def rows(table):
     head, *body = ([cell.get_text() for cell in row.find_all(["th", "td"])] for row in table.find_all("tr"))
     return [dict(zip(head, row, strict=True)) for row in body]
+
+
+@contextmanager
+def at_the_keyboard(folder):
+    """Gives a function that runs code as JupyterLab does, and returns what it shows."""
+    with run_kernel(cwd=str(folder)) as client:
+
+        def run(code):
+            messages = []
+            client.execute_interactive(code, allow_stdin=True, output_hook=messages.append, timeout=300)
+            kinds = ("display_data", "update_display_data", "execute_result", "stream", "error")
+            shown = [message["content"] for message in messages if message["msg_type"] in kinds]
+            return [content.get("data", content) for content in shown]
+
+        yield run
 
 
 def lines(name):

@@ -87,7 +87,8 @@ def observe(simulation: Reference | simulations.OnGpu, steps: int) -> Sheath:
     from tqdm import tqdm
 
     plasma, dphi = simulation.plasma, [np.empty(0)]
-    with tqdm(desc="sheath", total=steps, unit="step", delay=2, leave=False) as progress:
+    # Only on a terminal: JupyterLab would paint it red.
+    with tqdm(desc="sheath", total=steps, unit="step", delay=2, leave=False, disable=None) as progress:
         for start in range(0, steps, simulation.stride):
             count = min(simulation.stride, steps - start)
             dphi.append(plasma.volts * np.abs(model.potential(simulation.run(count))).max(axis=1))

@@ -112,7 +112,7 @@ class Resident(OnGpu):
 
     def run(self, steps: int) -> Array:
         if not (share := _resident_share(self.plasma)):
-            raise NotImplementedError("it needs an NVIDIA card on whose chip the particles fit")
+            raise NotImplementedError("it needs an NVIDIA GPU on whose chip the particles fit")
         nodes = self.plasma.cells + 1
         totals = torch.zeros(2 * nodes * kernels.SPACING, dtype=torch.int64, device=self.device)
         charges = self._empty(steps // REPORT_EVERY, nodes)

@@ -12,7 +12,7 @@ from pathlib import Path
 from slowcase.files import digest, files_under
 
 DEVICE_CODE = {".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hip", ".hpp", ".ptx"}
-PROSE = {"say", "claim", "finding", "figure", "table", "code", "excerpt"}  # methods of a lab
+PROSE = {"say", "claim", "finding", "key_figures", "figure", "table", "code", "excerpt"}  # methods of a lab
 _C_STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|//[^\n]*|/\*.*?\*/""", re.S)
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -49,12 +50,10 @@ def statements(cell: NotebookNode) -> list[ast.stmt]:
     return ast.parse("\n".join(lines)).body
 
 
-def heading(cell: NotebookNode) -> str | None:
-    lines = cell.source.splitlines() if cell.cell_type == "markdown" else []
-    return next(
-        (str(line.lstrip("#").strip().replace("`", "")) for line in lines if line.startswith("#")), None
-    )
+def headings(cell: NotebookNode) -> list[str]:
+    prose = re.sub(r"(?ms)^```.*?^```", "", cell.source) if cell.cell_type == "markdown" else ""
+    return [line.lstrip("#").strip().replace("`", "") for line in prose.splitlines() if line.startswith("#")]
 
 
 def title(notebook: NotebookNode) -> str | None:
-    return next(filter(None, map(heading, notebook.cells)), None)
+    return next((found for cell in notebook.cells for found in headings(cell) if found), None)

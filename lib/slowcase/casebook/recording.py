@@ -18,9 +18,6 @@ from slowcase.model.measurements import Case, describe
 FORMAT = 2
 MAX_BYTES = 64 << 20
 REPEAT = "(repeat)"  # an argument that numbers, from 2, measurements that have the same name and arguments
-LIVE_HINT = (
-    "Only a live run can measure something new: --source live. `slowcase list` shows what was recorded."
-)
 
 
 def through_json(value: Any) -> Any:
@@ -108,9 +105,7 @@ class Recording:
             known = dict.fromkeys(entry["name"] for entry in entries)
             raise NotRecorded(str(unknown(f"recorded {kind}", name, known)))
         recorded = " or ".join(named[:10])
-        raise NotRecorded(
-            f"The {kind} {name!r} was recorded with {recorded}, not {_briefly(arguments)}. {LIVE_HINT}"
-        )
+        raise NotRecorded(f"The {kind} {name!r} was recorded with {recorded}, not {_briefly(arguments)}.")
 
     def to_text(self) -> str:
         """Compact, with a line for each case and probe, so that git can show what changed."""
@@ -125,7 +120,7 @@ def cases_of(race: dict[str, Any], wanted: Sequence[dict[str, Any]], contenders:
     for values in wanted:
         if frozen(values) not in recorded:
             missing = f"The race {name!r} has no recording of {describe(values)}."
-            raise NotRecorded(f"{missing} It has {_axes(race['cases'])}. {LIVE_HINT}")
+            raise NotRecorded(f"{missing} It has {_axes(race['cases'])}.")
         case = Case.from_json(recorded[frozen(values)])
         if absent := [contender for contender in contenders if contender not in case.entries]:
             kind = f"recording in the race {name!r} of the contender"

@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="run investigations into HTML pages; replays without a GPU")
     record = commands.add_parser("record", help="run investigations live, and keep the measurements")
     listing = commands.add_parser("list", help="list investigations, their parameters and recordings")
-    commands.add_parser("lab", help="open JupyterLab, passing on any further arguments")
+    commands.add_parser("lab", help="open JupyterLab in this folder, passing on any further arguments")
     commands.add_parser("doctor", help="say what this machine can do, and how to mend each gap")
     new = commands.add_parser("new", help="write a small investigation of your own into this folder")
     new.add_argument("name", metavar="NAME")
@@ -169,7 +169,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--source", metavar="auto|live|LABEL", help="default: live with a GPU, else the newest recording"
     )
-    record.add_argument("--label", help="the recording's name; default: the card's")
+    record.add_argument("--label", help="the recording's name; default: the GPU's")
     return parser
 
 

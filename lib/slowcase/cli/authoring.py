@@ -31,8 +31,5 @@ def new(name: str) -> int:
 
 def open_lab(arguments: Sequence[str]) -> int:
     if not find_spec("jupyterlab"):
-        raise UsageError("JupyterLab is not installed: pip install jupyterlab.")
-    folder = Path.cwd() if catalog.INSTALLED else catalog.HOME
-    os.execv(
-        sys.executable, [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}", *arguments]
-    )
+        raise UsageError("JupyterLab is not installed: pip install jupyterlab ipywidgets.")
+    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *arguments])

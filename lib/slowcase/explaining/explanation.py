@@ -69,11 +69,15 @@ def _against_the_rival(case: Case, slow: Side, fast: Side, limits: dict[str, int
     main, on_gpu = kernel if by_kernel else whole, kernel.low > LEAST_GAP and slow.us > fast.us
     moved = case.bytes or fast.profile["bytes"]
     gap = Gap(slow, fast, on_gpu, whole.low > LEAST_GAP, moved, case.peak_gbs, case.cache, limits)
-    headline = f"{slow.name} takes {main.ratio:.2f} times as long as {fast.name}"
+    # The paired ratios decide, but the sentence quotes the medians that stand in the table under it.
+    in_kernel_time, end_to_end = slow.us / fast.us, slow.end_to_end_us / fast.end_to_end_us
+    headline = (
+        f"{slow.name} takes {in_kernel_time if by_kernel else end_to_end:.2f} times as long as {fast.name}"
+    )
     if by_kernel:
-        headline += f" in kernel time ({whole.ratio:.2f} end to end)"
+        headline += f" in kernel time ({end_to_end:.2f} end to end)"
     elif all(entry.has_kernel_time for entry in entries):
-        headline += f" end to end ({kernel.ratio:.2f} in kernel time)"
+        headline += f" end to end ({in_kernel_time:.2f} in kernel time)"
     if (on_gpu or whole.low > LEAST_END_TO_END_GAP) if by_kernel else gap.on_host:
         return gap, f"{headline}.", True
     ending = "so it is the faster one" if main.high < 1 / LEAST_GAP else "which is no clear loss"

@@ -4,8 +4,8 @@ from collections import Counter
 
 from slowcase.explaining.finding import duration
 from slowcase.explaining.gap import Gap, Side
-from slowcase.explaining.rules import NAME_LENGTH
 from slowcase.model.measurements import Case
+from slowcase.model.trace import bare_name
 
 MOST_OPERATORS = 3
 MORE_INSTRUCTIONS = 1.5
@@ -51,7 +51,7 @@ def lead(case: Case, gap: Gap, has_counters: bool) -> str:
         place = "is spread over many kernels" if gap.on_gpu and pair else "is not in the kernels"
         return f"The gap {place}. Profile {gap.slow.name} to see where its time goes."
     kernel = pair.kernel
-    text = f"The kernel {kernel['name'][:NAME_LENGTH]} holds the gap, with {duration(kernel['us'])}"
+    text = f"The kernel {bare_name(kernel['name'])} holds the gap, with {duration(kernel['us'])}"
     text += f" against {duration(pair.rival['us'])}." if pair.rival else "."
     if floor := floor_us(case, gap.slow):
         text += f" {gap.slow.name} runs at {floor / gap.slow.us:.1%} of its ceiling"

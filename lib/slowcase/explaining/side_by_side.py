@@ -8,13 +8,14 @@ import pandas as pd
 from slowcase.explaining import leads
 from slowcase.explaining.finding import amount, duration
 from slowcase.explaining.gap import MOST_PAIRS, Cause, Gap, Side
-from slowcase.explaining.rules import NAME_LENGTH, code, measured, rivals, shapes
+from slowcase.explaining.rules import code, measured, rivals, shapes
 from slowcase.model.launches import Launches
 from slowcase.model.measurements import Case
+from slowcase.model.trace import bare_name
 
 
 def _roofline(side: Side, gap: Gap, case: Case) -> dict[str, str]:
-    facts = {"share of the bus's peak": f"{gap.of_peak(side):.0%}"} if case.peak_gbs and gap.bytes else {}
+    facts = {"share of peak bandwidth": f"{gap.of_peak(side):.0%}"} if case.peak_gbs and gap.bytes else {}
     if case.flops and case.peak_gbs and case.peak_tflops and gap.bytes:
         intensity = case.flops / gap.bytes
         roof, bound = min((intensity * case.peak_gbs / 1e3, "memory"), (case.peak_tflops, "tensor core"))
@@ -32,9 +33,7 @@ def _kernel(number: int, kernel: Launches, limits: dict[str, int], in_full: bool
         found |= code.rows(kernel) if number > 1 else {}
     named = {f"kernel {number}: {label}": text for label, text in found.items() if text}
     return (
-        {f"kernel {number}": kernel["name"][:NAME_LENGTH]}
-        | named
-        | (code.rows(kernel) if number == 1 else {})
+        {f"kernel {number}": bare_name(kernel["name"])} | named | (code.rows(kernel) if number == 1 else {})
     )
 
 

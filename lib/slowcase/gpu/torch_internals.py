@@ -1,5 +1,6 @@
 """Every private name of torch's that the workbench uses. torch has no public form of these."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,6 +14,8 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 __all__ = ["SPIN_KERNEL", "OperatorWatcher", "has_compiler", "is_profiling", "pytree", "spin"]
 SPIN_KERNEL = "spin_kernel"
+# Or torch 2.13's profiler prints a line at each start and stop, of which a race has hundreds.
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
 def spin(ticks: int) -> None:

@@ -48,7 +48,7 @@ def gpu() -> str:
     except RuntimeError as error:
         raise Lacking(
             f"torch {torch.__version__} cannot run on it ({first_line(error)})",
-            f"if it is free and has no code for this card, {REINSTALL}",
+            f"if it is free and has no code for this GPU, {REINSTALL}",
         ) from None
     card = machine.this_machine()
     return f"{card.name} ({card.arch})"
@@ -71,7 +71,7 @@ def ampere() -> str:
 def bus() -> str:
     gpu()
     if not (peak := machine.this_machine().peak_gbs):
-        raise Lacking("this card gives no memory clock that we can trust")
+        raise Lacking("this GPU gives no memory clock that we can trust")
     return f"{peak:,.0f} GB/s"
 
 

@@ -1,9 +1,12 @@
 """What a lab shows in its notebook: prose, claims, tables, figures and code."""
 
+import inspect
+import math
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from html import escape
+from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
@@ -15,6 +18,10 @@ from slowcase import markup, plots
 from slowcase.casebook import fingerprints
 from slowcase.errors import UsageError
 from slowcase.lab import protocol
+from slowcase.racing import progress
+from slowcase.results.ratios import Speedup
+
+CLAIM_COLOURS = {True: "#2da44e", False: "#e5534b", None: "#8c959f"}  # for light and dark themes alike
 
 
 def _show(html: str, text: str, **more: str) -> None:
@@ -59,20 +66,51 @@ class Display:
     def _caption(self) -> str:
         return ""
 
-    def claim(self, text: str, condition: object) -> None:
-        """Show whether a conclusion holds on this run. None means that it does not apply here."""
-        if callable(condition) or isinstance(condition, str):
+    def claim(self, text: str, condition: object, *, when: object = True) -> None:
+        """Show whether a conclusion holds on this run. With None, or `when` false, it does not apply."""
+        if callable(condition) or isinstance(condition, str | Speedup):
+            advice = " Test the end of its interval, as in `.low > 1`." * isinstance(condition, Speedup)
             raise UsageError(
-                f"The claim {text!r} needs true, false or None, not a {type(condition).__name__}."
+                f"The claim {text!r} needs true, false or None, not a {type(condition).__name__}.{advice}"
             )
-        holds = None if condition is None else bool(condition)
+        is_nan = isinstance(condition, float) and math.isnan(condition)
+        holds = bool(condition) and not is_nan if when and condition is not None else None
         verdict = markup.VERDICTS[holds]
-        _show(f'<p class="claim {holds}"><strong>{verdict}</strong> {escape(text)}</p>', f"{verdict}: {text}")
+        look = f"border-left: 4px solid {CLAIM_COLOURS[holds]}; padding-left: 0.7rem"
+        opening = f'<p id="{markup.claim_anchor(text)}" class="claim {holds}" style="{look}">'
+        _show(f"{opening}<strong>{verdict}:</strong> {escape(text)}</p>", f"{verdict}: {text}")
         protocol.tell(claims={text: holds})
 
-    def finding(self, *, cause: str, fix: str) -> None:
+    def finding(self, *, cause: str, fix: str, report: str = "") -> None:
         """A sentence of Markdown for each, which the index shows in place of the answer's prose."""
-        protocol.tell(finding={"cause": " ".join(cause.split()), "fix": " ".join(fix.split())})
+        parts = {"report": report, "cause": cause, "fix": fix}
+        protocol.tell(finding={part: " ".join(text.split()) for part, text in parts.items() if text})
+
+    def key_figures(self, figures: Mapping[str, object]) -> None:
+        """Show results by what they measure. "Across runs" sets them beside those of other recordings."""
+        texts = {str(measure): str(value) for measure, value in figures.items()}
+        self.table(pd.DataFrame({"measure": list(texts), "result": list(texts.values())}))
+        protocol.tell(figures=texts)
+
+    def sliders(self, show: Callable[..., object], **choices: Iterable[float]) -> None:
+        """Call `show` with its defaults. In JupyterLab each argument named here gets a slider."""
+        if not (progress.is_interactive() and find_spec("ipywidgets")):
+            show()
+            return
+        import ipywidgets
+
+        arguments, sliders = inspect.signature(show).parameters, {}
+        for name, values in choices.items():
+            start = arguments[name].default
+            sliders[name] = ipywidgets.SelectionSlider(
+                options=[(f"{value:g}", value) for value in sorted({*values, start})],
+                value=start,
+                description=name,
+                continuous_update=False,
+                style={"description_width": "11em"},
+                layout={"width": "32em"},
+            )
+        display(*sliders.values(), ipywidgets.interactive_output(show, sliders))
 
     def say(self, markdown: str) -> None:
         """Show prose with computed numbers in it. HTML in it stays text."""

@@ -107,7 +107,7 @@ ON_THE_GPU = {
     "native launcher": (_launcher, "our kernels cost the host more, and patch() changes nothing"),
 }
 TOOLS = {
-    "Triton": (abilities.triton, "torch.compile is skipped, and the notebooks on products replay"),
+    "Triton": (abilities.triton, "torch.compile is skipped on a GPU, and the notebooks on products replay"),
     "C compiler": (abilities.c_compiler, "two of the plasma's rungs are skipped"),
     "nvcc": (_nvcc, "Thrust and CUB are skipped"),
     "SASS": (_disassembly, "NVIDIA's machine code is not shown"),

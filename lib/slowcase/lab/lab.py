@@ -19,7 +19,8 @@ from slowcase.model.step import Step
 from slowcase.profiling.entry import step_of
 from slowcase.profiling.result import Profile
 from slowcase.racing import versus
-from slowcase.racing.race import Race, no_inputs, with_progress
+from slowcase.racing.progress import with_progress
+from slowcase.racing.race import Race, no_inputs
 from slowcase.reading import traces
 from slowcase.results.result import Result
 from slowcase.results.versus import Versus

@@ -50,7 +50,12 @@ class Origin:
         return None
 
     def _with_reason(self, error: NotRecorded) -> NotRecorded:
-        return NotRecorded(f"{error} The notebook needs {self._unmet}.") if self._unmet else error
+        if self._unmet:
+            return NotRecorded(
+                f"{error} Only a live run can measure that, and the notebook needs {self._unmet}."
+            )
+        how = "--source live" if self._request else 'source = "live"'
+        return NotRecorded(f"{error} Only a live run can measure that: {how}.")
 
     def _decide(self) -> None:
         if not self.replay or (self._may_go_live and (self.replay.edits or self.replay.unrecorded)):

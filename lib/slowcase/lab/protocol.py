@@ -38,7 +38,8 @@ class Journal:
     stale: bool = False
     lacks: bool = False  # it was replayed for want of something
     facts: dict[str, str] = field(default_factory=dict)  # the card, the date and the versions
-    finding: dict[str, str] = field(default_factory=dict)  # cause and fix, in Markdown
+    finding: dict[str, str] = field(default_factory=dict)  # report, cause and fix, in Markdown
+    figures: dict[str, str] = field(default_factory=dict)  # the key ones, by what they measure
     claims: dict[str, bool | None] = field(default_factory=dict)
     races: list[dict[str, Any]] = field(default_factory=list)  # each has a name, arguments and Times
     free: list[str] = field(default_factory=list)  # as given to a Lab

@@ -34,6 +34,7 @@ class Replay:
         )
         self._taken = _taken_by_all_labs if self._request else set()
         self._turns: Counter[Any] = Counter()
+        self._cell, self._given = "", dict[str, list[tuple[Any, set[Any]]]]()
         self.check()
 
     def check(self) -> bool:
@@ -42,6 +43,11 @@ class Replay:
         if self._checked == len(cells):
             return False
         self._checked, notebook = len(cells), notebooks.read(self._file) if self._file else None
+        self._cell = cells[-1] if cells else ""
+        if notebook and [cell.source.strip() for cell in notebook.cells].count(self._cell.strip()) == 1:
+            for asked, marks in self._given.pop(self._cell, ()):  # run again, it gets the same again
+                self._turns[asked] -= 1
+                self._taken -= marks
         self.edits = staleness.edits(self.recording, Path.cwd(), notebook)
         values = self._request.parameters if self._request else {}
         if notebook and cells:
@@ -49,9 +55,10 @@ class Replay:
             if edited and "notebook" not in self.edits:
                 self.edits.insert(0, "notebook")
         self.other_parameters = self.recording.changed_parameters(values)
-        self.unrecorded, self._may_skip = {}, False
+        self._values = values
+        self.unrecorded, self._read = {}, {}
         if notebook and self.other_parameters:
-            self._may_skip = bool(staleness.read_parameters(self.recording, notebook, values))
+            self._read = staleness.read_parameters(self.recording, notebook, values)
             self.unrecorded = staleness.unrecorded_parameters(self.recording, notebook, values, self._free)
         return True
 
@@ -74,24 +81,38 @@ class Replay:
                 values[name] = parameters.convert(name, value, defaults[name])
         return defaults | values, edited
 
+    def _lacks(self, recorded: Json) -> str:
+        wanted = describe({name: self._values[name] for name in recorded})
+        return (
+            f"The recording {self.label!r} was made with {describe(recorded)}, and does not cover {wanted}."
+        )
+
     def insist_on_parameters(self) -> None:
         if self.unrecorded:
-            raise NotRecorded(
-                f"The recording {self.label!r} was made with {describe(self.unrecorded)}. "
-                f"{recording.LIVE_HINT} "
-                f"If no measurement depends on that, pass free={list(self.unrecorded)} to the Lab."
-            )
+            advice = f"If no measurement depends on that, pass free={list(self.unrecorded)} to the Lab."
+            raise NotRecorded(self._lacks(self.unrecorded) + ("" if self._free else f" {advice}"))
 
     def take(
         self, kind: str, name: str, arguments: Json, cases: Sequence[Json], names: Sequence[str]
     ) -> Json:
         """The first such race or probe not given out yet, since only their order tells them apart."""
+        try:
+            entry = self._next(kind, name, arguments, cases)
+            if kind == "race":
+                recording.cases_of(entry, cases, names)  # raises if one is missing
+        except NotRecorded:
+            if self._read:  # the user set a parameter, and need not know what the notebook made of it
+                raise NotRecorded(self._lacks(self._read)) from None
+            raise
+        return entry
+
+    def _next(self, kind: str, name: str, arguments: Json, cases: Sequence[Json]) -> Json:
         found, wanted = self.recording.find(kind, name, arguments), set(map(frozen, cases))
         if kind == "race":
             found = [
                 race for race in found if wanted <= {frozen(c["values"]) for c in race["cases"]}
             ] or found
-        if self._may_skip and len({frozenset(e["arguments"]) - {REPEAT} for e in found}) < len(found):
+        if self._read and len({frozenset(e["arguments"]) - {REPEAT} for e in found}) < len(found):
             raise NotRecorded(
                 f"The {kind} {name!r} comes several times, so it needs the recorded parameters."
             )
@@ -101,14 +122,11 @@ class Replay:
             marks = {(self.label, kind, name, frozen(entry["arguments"]), case) for case in wanted}
             if self._taken.isdisjoint(marks):
                 self._taken |= marks
-                break
-        else:
-            if len(found) > 1 or self._request:  # by hand, a cell may be run again
-                raise NotRecorded(f"The {kind} {name!r} was not recorded this often. {recording.LIVE_HINT}")
-            entry = found[0]
-        if kind == "race":
-            recording.cases_of(entry, cases, names)  # raises if one is missing
-        return entry
+                self._given.setdefault(self._cell, []).append((asked, marks))
+                return entry
+        if len(found) > 1 or self._request:  # by hand, a cell may be edited and run again
+            raise NotRecorded(f"The {kind} {name!r} was not recorded this often.")
+        return found[0]
 
     def evidence(self, name: str, arguments: Json) -> Any:
         """None if there is none: with fewer cases, the widest gap can be in another."""
@@ -135,5 +153,5 @@ def choose(name: str, source: str, free: Collection[str]) -> Replay:
     for problem in errors:
         print(problem, file=sys.stderr)
     return max(
-        replays, key=lambda r: (not r.unrecorded, not r.edits, not r.other_parameters, r.recording.date)
+        replays, key=lambda r: (not r.unrecorded, not r.edits, -len(r.other_parameters), r.recording.date)
     )

@@ -153,3 +153,8 @@ def without_descriptor(name: str) -> str:
 def short_name(name: str) -> str:
     """A kernel's name without its namespaces, cut to a length that a table can show."""
     return re.sub(r"^void |(\b\w+|\(anonymous namespace\))::", "", without_descriptor(name))[:96]
+
+
+def bare_name(name: str) -> str:
+    """A short name as a sentence gives it: without its arguments."""
+    return re.split(r"(?<=[\w>])\(", name)[0][:44]

@@ -135,7 +135,7 @@ class Profile:
         place = f", at {first.where}" if first.where else ""
         text = f"The largest finding is {first.kind}{place}, which could win {duration(first.us)}"
         if self.floor_us and first.us > self.wall_us - self.floor_us:
-            text += ", in part by removing operators that the estimate at the ceilings keeps"
+            text += ", since its remedy also removes operators"
         return f"{text}."
 
     @property

@@ -54,12 +54,12 @@ def _by_steps(script: str, began: float) -> dict[str, Any]:
     by_optimizer = loop.line == steps.OPTIMIZER
     step.startup_us = 1e6 * (loop.ticks[0 if by_optimizer else 1].seconds - began)
     what = (
-        "from one of the optimizer's steps to the next"
+        "the time from one optimizer.step() to the next"
         if by_optimizer
         else f"a turn of the loop at line {loop.line}"
     )
     step.notes += [
-        f"A step is {what}. The wall time is from {counted(len(pace.walls), 'late one')}.",
+        f"A step is {what}. The wall time is from {counted(len(pace.walls), 'step')} after the warm-up.",
         *notes,
     ]
     return asdict(step)

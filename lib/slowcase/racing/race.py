@@ -1,7 +1,6 @@
 """`race`: check, time and check again, case by case."""
 
 import math
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -10,7 +9,6 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from tqdm import tqdm
 
 from slowcase import timing
 from slowcase.errors import UsageError, first_line, unknown
@@ -22,6 +20,7 @@ from slowcase.model.measurements import Case, Machine
 from slowcase.racing import evidence, ncu, settings
 from slowcase.racing.checking.referee import Referee, call_unchecked
 from slowcase.racing.contender import Contender
+from slowcase.racing.progress import with_progress
 from slowcase.racing.sampling import Sampler
 from slowcase.racing.staging.stage import Stage
 from slowcase.racing.sustained import SustainedSampler
@@ -98,10 +97,6 @@ def race(
     )
     measured = [rules.run(values) for values in with_progress(expand(cases))]
     return Result(measured, machine=rules.machine, investigate=rules.investigate, settings=rules.settings())
-
-
-def with_progress(cases: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    yield from tqdm(cases, unit="case", delay=2, mininterval=2, leave=False, file=sys.stderr)
 
 
 @dataclass

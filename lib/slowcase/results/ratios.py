@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from slowcase.errors import UsageError, counted, unknown
 from slowcase.model import stats
@@ -55,6 +56,9 @@ class Speedup:
         if not self.checked:
             remarks.append(UNCHECKED)
         return f"{ratio}x ({'; '.join(remarks)})"
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(f"{self}: {VERDICTS[self.verdict]}")
 
     def __format__(self, spec: str) -> str:
         """With a format, as in `f"{speedup:.2f}"`, the ratio alone."""

@@ -2,7 +2,7 @@
 
 import os
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from html import escape
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 
 Investigate = Callable[[dict[str, Any], Sequence[str], bool], dict[str, Any] | None]  # case, names, counters
-ABOVE_PEAK = "the rate is above the card's peak: the cache served it, or the work is overcounted"
+ABOVE_PEAK = "the rate is above the GPU's peak: the cache served it, or the work is overcounted"
+ALL_WRONG = "Every contender is wrong: check that reference= computes what they do."
 
 
 class Result:
@@ -74,6 +75,51 @@ class Result:
         if not lineups:
             raise UsageError(f"There is no case that both {contender!r} and {over!r} ran.")
         return ratios.speedup(lineups, by, left_out=len(selected) - len(cases))
+
+    def speedups(self, contender: str, over: str | Sequence[str], *axes: str) -> pd.DataFrame:
+        """`speedup` for each value of `axes`, or for each case: its ratio, low, high, end_to_end and text."""
+        rivals, groups = [over] if isinstance(over, str) else list(over), dict[Any, list[Lineup]]()
+        self._check_names(contender, *rivals)
+        for case in _survivors(self.cases):
+            if lineup := _lineup(case, contender, rivals):
+                groups.setdefault(self._key(case, axes), []).append(lineup)
+        found = [ratios.speedup(lineups, None, left_out=0) for lineups in groups.values()]
+        columns = {
+            name: [getattr(one, name) for one in found] for name in ("ratio", "low", "high", "end_to_end")
+        }
+        return pd.DataFrame(columns | {"text": list(map(str, found))}, self._index(groups, axes))
+
+    def wide(self, column: str = "time_us", *axes: str) -> pd.DataFrame:
+        """One column of `table`, with a row for each case and a column for each contender that has values.
+
+        The rows are named by `axes`, which must tell the cases apart. By default they are all the axes.
+        """
+        rows: dict[Any, dict[str, Any]] = {}
+        for case in self.cases:
+            if (key := self._key(case, axes)) in rows:
+                raise UsageError(f"Several cases have the same {', '.join(axes)}: name more axes.")
+            rows[key] = {name: _row(case, name, entry).get(column) for name, entry in case.entries.items()}
+        table = pd.DataFrame(rows.values(), self._index(rows, axes)).dropna(axis=1, how="all")
+        if table.empty and column not in self.table:
+            raise unknown("column", column, self.table.columns)
+        return table
+
+    def speed_over(self, over: str | Sequence[str], *axes: str) -> pd.DataFrame:
+        """Like `wide`, each other contender's speed over the fastest of `over`: a ratio of median times."""
+        rivals, times = [over] if isinstance(over, str) else list(over), self.wide("time_us", *axes)
+        self._check_names(*rivals)
+        return times.drop(columns=rivals, errors="ignore").rdiv(times.filter(rivals).min(axis=1), axis=0)
+
+    def _key(self, case: Case, axes: Sequence[str]) -> tuple[Any, ...]:
+        for axis in set(axes) - set(self._axes):
+            raise unknown("axis", axis, self._axes)
+        values = (case.values[axis] for axis in axes or self._axes)
+        return tuple(str(value) if isinstance(value, list | dict) else value for value in values)
+
+    def _index(self, keys: Iterable[tuple[Any, ...]], axes: Sequence[str]) -> pd.Index | None:
+        if not (names := list(axes or self._axes)):
+            return None
+        return pd.DataFrame(list(keys), columns=names).set_index(names).index
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `sc.read` and `slowcase compare`. It is a recording of this one race."""
@@ -128,7 +174,8 @@ class Result:
     def _remarks(self) -> list[str]:
         has_kernel_time = any(entry.has_kernel_time for case in self.cases for entry in case.entries.values())
         found = self._over_the_first() if has_kernel_time else []
-        return [f"{name} over {first}: {one}." for name, first, one in found if one.disagreement] + self.notes
+        remarks = [f"{name} over {first}: {one}." for name, first, one in found if one.disagreement]
+        return remarks + [ALL_WRONG] * any(map(_are_all_wrong, self.cases)) + self.notes
 
     def _gaps(
         self, slow: str | None, fast: str | None, where: dict[str, Any]
@@ -175,11 +222,10 @@ class Result:
         for axis, wanted in where.items():
             if axis not in self._axes:
                 raise unknown("axis", axis, self._axes)
-            for value in (allowed := wanted if isinstance(wanted, list) else [wanted]):
-                if not any(case.values[axis] == value for case in self.cases):
-                    raise unknown(
-                        f"case with {axis} =", str(value), {str(c.values[axis]): 0 for c in self.cases}
-                    )
+            known = [case.values[axis] for case in self.cases]
+            allowed = [
+                _as_held(axis, one, known) for one in (wanted if isinstance(wanted, list) else [wanted])
+            ]
             cases = [case for case in cases if case.values[axis] in allowed]
         return cases
 
@@ -198,9 +244,23 @@ class Result:
         return "".join([table, *(f"<p>{escape(note)}</p>" for note in self._remarks())])
 
 
+def _as_held(axis: str, value: Any, known: Sequence[Any]) -> Any:
+    """A lab's cases have been through JSON, where a dtype is text and a tuple a list."""
+    if value in known:
+        return value
+    with suppress(UsageError):
+        if (plain := recording.through_json(value)) in known:
+            return plain
+    raise unknown(f"case with {axis} =", str(value), dict.fromkeys(map(str, known)))
+
+
 def _survivors(cases: list[Case]) -> list[Case]:
     """Without those in which everyone failed, as after a crash; unless that leaves none."""
     return [case for case in cases if any(e.status != "failed" for e in case.entries.values())] or cases
+
+
+def _are_all_wrong(case: Case) -> bool:
+    return len(case.entries) > 1 and all(entry.status == "wrong" for entry in case.entries.values())
 
 
 def _lineup(case: Case, contender: str, rivals: Sequence[str]) -> Lineup | None:
@@ -208,9 +268,8 @@ def _lineup(case: Case, contender: str, rivals: Sequence[str]) -> Lineup | None:
         if name not in case.entries:  # as in a file
             return None
         if (entry := case.entries[name]).status in ("wrong", "failed"):
-            raise UsageError(
-                f"{name!r} has no time for {describe(case.values)}: {entry.status}, {entry.reason}"
-            )
+            problem = f"{name!r} has no time for {describe(case.values)}: {entry.status}, {entry.reason}"
+            raise UsageError(f"{problem}. {ALL_WRONG}" if _are_all_wrong(case) else problem)
     ran = [case.entries[name] for name in rivals if case.entries[name].time_ns]
     if not ran or not case.entries[contender].time_ns:
         return None

@@ -54,8 +54,8 @@ class _Progress:
 
     def cell_started(self, cell: NotebookNode, cell_index: int) -> None:
         self.index = cell_index
-        if not self.quiet and (heading := notebooks.heading(cell)):
-            print(f"  {time.monotonic() - self.started:4.0f} s  {heading}", file=sys.stderr)
+        if not self.quiet and (headings := notebooks.headings(cell)):
+            print(f"  {time.monotonic() - self.started:4.0f} s  {headings[0]}", file=sys.stderr)
 
     def cell_failed(self, **_: Any) -> None:
         self.exited_early = True

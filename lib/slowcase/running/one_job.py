@@ -65,6 +65,7 @@ def _work(job: Job, card: Card | None, stop: threading.Event) -> Summary:
     }
     summary.recorded = str(recorded) if recorded else None
     others = [] if job.secondary or done.problem else _other_recordings(job, done, request.parameters, stop)
+    summary.others = {str(other.label): other.name for other in others if other.has_page}
     page = pages.write(job.out, summary, done, across.section([summary, *others]))
     may_be_mended = card and done.journal.lacks  # and then --resume should run it live
     if not (summary.failure or stop.is_set() or may_be_mended):

@@ -28,6 +28,21 @@ def _times(race: dict[str, Any], runs: Sequence[Summary]) -> list[list[Any]]:
     ]
 
 
+def _verdicts(claim: str, runs: Sequence[Summary]) -> list[str]:
+    """Each links to where its page shows it."""
+    heading = next((run.sections[claim] for run in runs if claim in run.sections), "")
+    return [
+        heading,
+        claim,
+        *(
+            pages.link(run, markup.VERDICTS[run.claims[claim]], claim)
+            if claim in run.claims
+            else "Not reached"
+            for run in runs
+        ),
+    ]
+
+
 def section(runs: Sequence[Summary]) -> Markup:
     """The first run beside the others. Empty if there are none."""
     if len(runs) < 2:
@@ -39,20 +54,22 @@ def section(runs: Sequence[Summary]) -> Markup:
         for fact in dict.fromkeys(fact for run in runs for fact in run.facts)
         if len(set(values := [run.facts.get(fact, "") for run in runs])) > 1 or fact in ("machine", "date")
     ]
-    claims = [
-        [text, *(markup.VERDICTS[run.claims[text]] if text in run.claims else "Not reached" for run in runs)]
-        for text in dict.fromkeys(text for run in runs for text in run.claims)
+    figures = [
+        [measure, *(run.figures.get(measure, "") for run in runs)]
+        for measure in dict.fromkeys(measure for run in runs for measure in run.figures)
     ]
-    tables = [_times(race, runs) for race in runs[0].races]
-    # The one that is shown unfolded is the first that has cases in common.
-    first, *rest = sorted(tables, key=lambda rows: not any(cases for _, _, cases, *_ in rows)) or [[]]
+    differing, agreeing = list[list[str]](), list[list[str]]()
+    for claim in dict.fromkeys(claim for run in runs for claim in run.claims):
+        verdicts = {run.claims.get(claim, "") for run in runs}
+        (differing if len(verdicts) > 1 else agreeing).append(_verdicts(claim, runs))
     html = pages.render(
         "across.html",
         names=names,
         facts=facts,
-        claims=claims,
-        first=first,
-        rest=[row for rows in rest for row in rows],
+        figures=figures,
+        differing=differing,
+        agreeing=agreeing,
+        times=[row for race in runs[0].races for row in _times(race, runs)],
         failed=[run for run in runs[1:] if run.problem],
     )
-    return Markup(pages.with_downloads(html, None, f"{runs[0].name}-across-runs"))
+    return Markup(html)

@@ -24,10 +24,12 @@ def listed(out: Path) -> list[Summary]:
 
 
 def _link_up(out: Path, summaries: Sequence[Summary]) -> None:
-    for own in summaries:
-        # A page that is being run gets its links when that run ends.
-        with suppress(Timeout), pages.lock(out, own.name).acquire(timeout=0):
-            pages.set_links(out / f"{own.name}.html", [other for other in summaries if other is not own])
+    for place, own in enumerate(summaries):
+        footer = pages.render("links.html", following=[*summaries[place + 1 :], *summaries[:place]])
+        for page in (own.name, *own.others.values()):
+            # A page that is being run gets its links when that run ends.
+            with suppress(Timeout, FileNotFoundError), pages.lock(out, page).acquire(timeout=0):
+                pages.set_links(out / f"{page}.html", pages.render("runs.html", main=own, page=page), footer)
 
 
 def add(out: Path, summary: Summary) -> None:
@@ -38,6 +40,7 @@ def add(out: Path, summary: Summary) -> None:
         summaries = listed(out)
         previous = {found.name: pages.last_complete(out, found) for found in summaries if found.problem}
         write_atomically(
-            page, pages.render("index.html", title="slowcase", pages=summaries, previous=previous)
+            page,
+            pages.render("index.html", title="slowcase", pages=summaries, previous=previous, link=pages.link),
         )
         _link_up(out, [found for found in summaries if found.has_page])

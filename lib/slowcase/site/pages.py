@@ -20,6 +20,7 @@ from nbformat import NotebookNode
 from slowcase import markup
 from slowcase.casebook import notebooks
 from slowcase.files import discard_drafts, write_atomically
+from slowcase.site.outline import Outline
 from slowcase.site.summaries import Run, Summary
 
 COMPLETE = "\n<!-- every cell ran -->\n"  # a page's last line
@@ -32,8 +33,10 @@ def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(template).render(values)
 
 
-def link(run: Summary, text: str) -> Markup:
-    return Markup('<a href="{}.html">{}</a>').format(quote(run.name), text) if run.has_page else escape(text)
+def link(run: Summary, text: str, claim: str | None = None) -> Markup:
+    """To the run's page, or to a claim on it."""
+    address = f"{quote(run.name)}.html" + (f"#{markup.claim_anchor(claim)}" if claim else "")
+    return Markup('<a href="{}">{}</a>').format(address, text) if run.has_page else escape(text)
 
 
 def lock(out: Path, name: str) -> BaseFileLock:
@@ -41,35 +44,19 @@ def lock(out: Path, name: str) -> BaseFileLock:
     return FileLock(out / ".locks" / name)
 
 
-def with_downloads(html: str, csv: str | None, name: str) -> str:
-    """Wrap each table so that it scrolls, and follow it with a link that holds its CSV."""
-    if "<table" not in html:
-        return html
-    soup = BeautifulSoup(html, "html.parser")
-    for table in soup.find_all("table"):
-        cells = [row.find_all(["th", "td"]) for row in table.find_all("tr")]
-        text = csv or markup.to_csv([cell.get_text() for cell in row] for row in cells)
-        for column in zip(*cells, strict=False):
-            if not all(re.fullmatch(r"[-+\d,.e%x]*", cell.get_text()) for cell in column[1:]):
-                for cell in column:
-                    cell["class"] = "text wraps" if len(cell.get_text()) > 48 else "text"
-        link = soup.new_tag("a", download=f"{name}.csv", attrs={"class": "csv"})
-        link["href"], link.string = "data:text/csv;base64," + base64.b64encode(text.encode()).decode(), "CSV"
-        table.wrap(soup.new_tag("div", attrs={"class": "table"})).insert_after(link)
-    return str(soup)
-
-
-def _output(output: NotebookNode, name: str) -> str:
+def _output(output: NotebookNode, outline: Outline) -> str:
     if output.output_type == "stream":
         return Markup("<pre>{}</pre>").format(strip_ansi(output.text)) if output.text.strip() else ""
     if output.output_type == "error":
-        template = Markup("<details><summary>{}: {}</summary><pre>{}</pre></details>")
-        return template.format(output.ename, output.evalue, strip_ansi("\n".join(output.traceback)))
+        error, traceback = f"{output.ename}: {output.evalue}", strip_ansi("\n".join(output.traceback))
+        if traceback == error:
+            return Markup('<p class="failure">{}</p>').format(error)
+        return Markup("<details><summary>{}</summary><pre>{}</pre></details>").format(error, traceback)
     data, text = output.data, output.data.get("text/plain", "")
     if "text/html" in data:
-        return with_downloads(data["text/html"], data.get("text/csv"), name)
+        return outline.add(data["text/html"], data.get("text/csv"))
     if "text/markdown" in data:
-        return with_downloads(markup.markdown(data["text/markdown"]), None, name)
+        return outline.add(markup.markdown(data["text/markdown"]))
     for kind in ("image/png", "image/jpeg", "image/svg+xml"):
         if kind in data:
             encoded = base64.b64encode(data[kind].encode()).decode() if "svg" in kind else data[kind]
@@ -77,17 +64,17 @@ def _output(output: NotebookNode, name: str) -> str:
     return f"<pre>{escape(text)}</pre>"
 
 
-def _outputs(cells: Iterable[NotebookNode], name: str) -> Markup:
+def _outputs(cells: Iterable[NotebookNode], outline: Outline) -> Markup:
     return Markup(
-        "\n".join(str(_output(output, name)) for cell in cells for output in cell.get("outputs", ()))
+        "\n".join(str(_output(output, outline)) for cell in cells for output in cell.get("outputs", ()))
     )
 
 
-def _block(cell: NotebookNode, name: str) -> dict[str, Markup]:
+def _block(cell: NotebookNode, outline: Outline) -> dict[str, Markup]:
     if cell.cell_type == "code":
-        return {"code": Markup(markup.code(cell.source, "python")), "html": _outputs([cell], name)}
+        return {"code": Markup(markup.code(cell.source, "python")), "html": _outputs([cell], outline)}
     if cell.cell_type == "markdown":
-        return {"html": Markup(with_downloads(markup.markdown(cell.source), None, name))}
+        return {"html": outline.add(markup.markdown(cell.source))}
     return {"html": Markup("<pre>{}</pre>").format(cell.source)}
 
 
@@ -101,20 +88,43 @@ def _joined(blocks: Iterable[dict[str, Markup]]) -> list[dict[str, Markup]]:
     return joined
 
 
+def _opening_and_body(cells: Sequence[NotebookNode], lift: bool) -> list[list[NotebookNode]]:
+    """The body starts with the first section. `lift` moves the answer from there to the opening's end."""
+    parts: list[list[NotebookNode]] = [[], []]
+    in_body = False
+    for cell in cells:
+        in_body |= cell.cell_type == "markdown" and cell.source.startswith("## ")
+        is_lifted = lift and "answer" in cell.metadata.get("tags", ())
+        parts[in_body and not is_lifted].append(cell)
+    return parts
+
+
+def _sections_of_claims(run: Run) -> dict[str, str]:
+    shown = {f"{markup.VERDICTS[holds]}: {text}": text for text, holds in run.journal.claims.items()}
+    sections, section = {}, ""
+    for cell in run.notebook.cells:
+        section = [section, *notebooks.headings(cell)][-1]
+        for output in cell.get("outputs", ()):
+            if claim := shown.get(output.get("data", {}).get("text/plain")):
+                sections[claim] = section
+    return sections
+
+
 def summarize(name: str, run: Run, seconds: float, warnings: list[str]) -> Summary:
     told = {
         key: value
         for key, value in vars(run.journal).items()
         if key not in ("free", "labs", "lacks", "measurements")
     }
-    answer = "" if run.problem else _outputs(notebooks.tagged(run.notebook, "answer"), name)
+    answer = "" if run.problem else _outputs(notebooks.tagged(run.notebook, "answer"), Outline(name))
     if run.journal.finding and answer:
         prose = (markup.markdown(f"**{part.title()}.** {text}") for part, text in run.journal.finding.items())
         answer = "".join(
             [*prose, *map(str, BeautifulSoup(answer, "html.parser").select("figure, img", limit=1))]
         )
     title = notebooks.title(run.notebook) or name
-    return Summary(name, title, run.problem, run.lost, warnings, seconds, answer=answer, **told)
+    told |= {"answer": answer, "sections": _sections_of_claims(run)}
+    return Summary(name, title, run.problem, run.lost, warnings, seconds, **told)
 
 
 def last_complete(out: Path, failed: Summary) -> str | None:
@@ -143,23 +153,31 @@ def write(out: Path, summary: Summary, run: Run, across: Markup) -> Path:
         write_atomically(kept, good)
     notebook, _ = CoalesceStreamsPreprocessor().preprocess(run.notebook, {})
     shown = notebook.cells[: run.stopped_at + 1] if run.problem else notebook.cells
+    outline = Outline(summary.name)
+    opening, body = (
+        _joined(_block(cell, outline) for cell in part) for part in _opening_and_body(shown, not run.problem)
+    )
     html = render(
         "page.html",
-        title=summary.title,
+        title=f"{summary.title} ({summary.label})" if summary.label else summary.title,
         run=summary,
         previous=last_complete(out, summary),
-        blocks=_joined(_block(cell, f"{summary.name}-{number}") for number, cell in enumerate(shown, 1)),
+        opening=opening,
+        body=body,
         reached=len(shown),
         cells=len(notebook.cells),
-        across=across,
+        across=outline.add(across),
+        sections=outline.sections,
     )
     write_atomically(page, html if summary.failure else html + COMPLETE)
     return page
 
 
-def set_links(page: Path, others: Sequence[Summary]) -> None:
+def set_links(page: Path, header: str, footer: str) -> None:
+    """They are filled in afterwards, since they name pages that are written later."""
     text = page.read_text(encoding="utf-8", errors="replace")
-    start, end = text.rfind("<footer>"), text.rfind("</footer>")
-    linked = f"{text[:start]}<footer>{render('links.html', others=others)}{text[end:]}"
+    linked = re.sub(r"(?s)(?<=</nav>\n<header>).*?(?=</header>)", lambda _: header, text, count=1)
+    start, end = linked.rfind("<footer>"), linked.rfind("</footer>")
+    linked = f"{linked[:start]}<footer>{footer}{linked[end:]}"
     if 0 <= start < end and linked != text:
         write_atomically(page, linked)

@@ -34,6 +34,9 @@ class Summary:
     facts: dict[str, str] = field(default_factory=dict)
     finding: dict[str, str] = field(default_factory=dict)
     claims: dict[str, bool | None] = field(default_factory=dict)
+    sections: dict[str, str] = field(default_factory=dict)  # the heading that each claim stands under
+    figures: dict[str, str] = field(default_factory=dict)
+    others: dict[str, str] = field(default_factory=dict)  # the page of each other recording, by its label
     races: list[dict[str, Any]] = field(default_factory=list)  # as in the journal
     answer: str = ""  # HTML
     has_page: bool = True

@@ -9,6 +9,7 @@ from markupsafe import Markup
 from slowcase.files import digest
 from slowcase.model.measurements import describe
 from slowcase.site import pages
+from slowcase.site.outline import Outline
 from slowcase.site.summaries import Summary, mean_times, microseconds
 
 MAX_LINES = 12
@@ -115,6 +116,4 @@ class Sweep:
         title = f"{self._notebook}, swept over {self._file}"
         if self._fixed:
             title += f", with {describe(self._fixed)}"
-        return Summary(
-            name, title, provenance=caption, answer=pages.with_downloads(html, None, name), has_page=False
-        )
+        return Summary(name, title, provenance=caption, answer=Outline(name).add(html), has_page=False)

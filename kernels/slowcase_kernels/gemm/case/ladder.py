@@ -33,7 +33,7 @@ def tuned(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def persistent(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if not _has_bulk_copies(a):
-        raise NotImplementedError("this card has no bulk copy engine")
+        raise NotImplementedError("this GPU has no TMA")
     return _product(a, b, portable.by_descriptors, POWERS_OF_TWO)
 
 

@@ -11,6 +11,7 @@ from slowcase.explaining.finding import Finding
 from slowcase.explaining.gap import Cause, Gap, Pair
 from slowcase.explaining.rules import code, host, measured, operators, rivals, shapes
 from slowcase.model.step import Step
+from slowcase.model.trace import bare_name
 
 # An operator is blamed once, by the first rule that takes it.
 OF_A_STEP = (
@@ -40,7 +41,7 @@ GENERAL = ("memory-bound chains", "far from its ceiling")
 LEAST_SHARE = 0.04  # of the step, for a finding
 LEAST_WEIGHT = 0.25  # of the gap, for a cause
 EXPLAINED = 0.5  # of a gap, after which weaker evidence is not asked
-MOST_CAUSES, NAME_LENGTH = 3, 44
+MOST_CAUSES = 3
 
 
 def inside(pair: Pair) -> list[Finding]:
@@ -52,7 +53,7 @@ def inside(pair: Pair) -> list[Finding]:
         if any(finding.kind in ("rearranged operands", "lost alignment") for finding in new):
             new = [finding for finding in new if finding.kind not in ("bank conflicts", "uncoalesced access")]
         for finding in sorted(new, key=lambda finding: -finding.us):
-            text = f"The kernel {pair.kernel['name'][:NAME_LENGTH]} {finding.text}"
+            text = f"The kernel {bare_name(pair.kernel['name'])} {finding.text}"
             found.setdefault(finding.kind, replace(finding, text=text, us=min(finding.us, left)))
         if (left := left - sum(finding.us for finding in new)) < (1 - EXPLAINED) * pair.us:
             break

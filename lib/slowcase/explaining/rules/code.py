@@ -113,7 +113,7 @@ def rearranged_operands(pair: Pair) -> Iterator[Finding]:
 def swap_loop(pair: Pair) -> Iterator[Finding]:
     if (loops := of(pair.kernel).get("loops", 0)) > (theirs := of(pair.rival).get("loops", 0)):
         text = f"has {counted(loops, 'compare-and-swap loop')}, in which threads that share an address retry"
-        remedy = "Use an atomic that the card has for this type, or add up before the atomic."
+        remedy = "Use an atomic that the GPU has for this type, or add up before the atomic."
         yield Finding("compare-and-swap", text + _against(pair, theirs), pair.us, "", remedy)
 
 

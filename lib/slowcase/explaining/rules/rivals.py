@@ -43,7 +43,7 @@ def unequal_precision(gap: Gap) -> Iterator[Cause]:
 def served_by_the_cache(gap: Gap) -> Iterator[Cause]:
     if not gap.is_alone and (rate := gap.of_peak(gap.fast)) > 1 >= gap.of_peak(gap.slow):
         advice = "Race with a cold cache." if gap.cache == "warm" else "Or else the bytes are overcounted."
-        text = f"{gap.fast.name} moves {amount(gap.bytes)} at {rate:.0%} of the bus's peak"
+        text = f"{gap.fast.name} moves {amount(gap.bytes)} at {rate:.0%} of peak memory bandwidth"
         yield Cause("cache", f"{text}, which only the cache allows.", gap.kernel_us, advice)
 
 

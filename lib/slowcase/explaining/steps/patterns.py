@@ -67,7 +67,7 @@ def _mark_chains(launched: Sequence[Launched]) -> None:
         if len(passes) < 2 or not (best_rate := max(found.bytes / one.ns for one, found in passes)):
             continue
         names = [one.name.removeprefix("aten::") for one, _ in passes]
-        pattern = ", ".join(names if len(names) <= MAX_NAMES else [*names[:MAX_NAMES], "..."])
+        pattern = ", ".join(names if len(names) <= MAX_NAMES else [*names[:MAX_NAMES], "and more"])
         fused, total = max(found.bytes for _, found in passes) / best_rate, sum(one.ns for one, _ in passes)
         for one, _ in passes:
             one.pattern, one.fused_ns = pattern, one.ns * fused / total

@@ -154,7 +154,7 @@ def compare(got: torch.Tensor, want: torch.Tensor, allowed: Allowance) -> Differ
         if not found.wrong:
             first = int(bad.byte().argmax())
             place = [int(index) for index in np.unravel_index(number * CHUNK + first, want.shape)]
-            found.example = f"first at {place}: {ours[first].item()} for {theirs[first].item()}"
+            found.example = f"first at {place}: {ours[first].item()} instead of {theirs[first].item()}"
         found.wrong += int(bad.sum())
         found.nans += int((bad & widen(ours).isnan()).sum())
         if ours.dtype != torch.bool:

@@ -242,7 +242,7 @@ class Standard:
             accuracy.least_tolerance(got, self.wanted[label], accuracy.root_mean_square(self.wanted[label]))
             for label, got in parts.items()
         )
-        if not 0 < least < math.inf:
+        if not 0 < least < 0.5:  # a tolerance as large as the values is no advice
             return []
         # With room for other random inputs, and for the outputs that passed.
         least = 2 * max(least, 2 * precision.coarsest(self.wanted.values()))

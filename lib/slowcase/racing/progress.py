@@ -1,0 +1,34 @@
+"""Show how far a race has got."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from html import escape
+from typing import Any
+
+from tqdm import tqdm
+
+from slowcase.model.measurements import describe
+
+
+def is_interactive() -> bool:
+    """Whether a person ran this cell. papermill has nobody to ask for input."""
+    shell: Any = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel") and shell.kernel.get_parent()["content"].get("allow_stdin", False)
+
+
+def with_progress(cases: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    if not is_interactive():
+        yield from tqdm(cases, unit="case", delay=2, mininterval=2, leave=False, file=sys.stderr)
+        return
+    from IPython.display import display
+
+    line = display({"text/html": ""}, raw=True, display_id=True)  # JupyterLab paints stderr red
+    try:
+        for done, case in enumerate(cases):
+            bar = f'<progress value="{done}" max="{len(cases)}"></progress>'
+            line.update(
+                {"text/html": f"{bar} {done + 1} of {len(cases)}: {escape(describe(case))}"}, raw=True
+            )
+            yield case
+    finally:
+        line.update({"text/html": ""}, raw=True)

@@ -1,0 +1,59 @@
+"""Make a page easy to get about in: each heading gets an anchor, and each table a CSV named after it."""
+
+import base64
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from bs4 import BeautifulSoup, Tag
+from markupsafe import Markup
+
+from slowcase import markup
+
+
+class Section(NamedTuple):
+    anchor: str
+    title: str
+    is_major: bool
+
+
+class Outline:
+    """Takes the parts of one page, in the order in which they are shown."""
+
+    def __init__(self, page: str) -> None:
+        self._page, self._taken = page, Counter(["contents"])
+        self.sections: list[Section] = []
+
+    def _unique(self, name: str) -> str:
+        self._taken[name] += 1
+        return name if self._taken[name] == 1 else f"{name}_{self._taken[name]}"  # no slug has a _
+
+    def add(self, html: str, csv: str | None = None) -> Markup:
+        if not re.search("<(table|h2|h3)", html):
+            return Markup(html)
+        soup = BeautifulSoup(html, "html.parser")
+        for element in soup.find_all(["h2", "h3", "table"]):
+            if element.name == "table":
+                self._add_table(soup, element, csv)
+            else:
+                self._add_heading(soup, element)
+        return Markup(str(soup))
+
+    def _add_heading(self, soup: BeautifulSoup, heading: Tag) -> None:
+        title = heading.get_text()
+        heading["id"] = anchor = self._unique(markup.slug(title) or "section")
+        self.sections.append(Section(anchor, title, heading.name == "h2"))
+        link = {"class": "anchor", "href": f"#{anchor}", "aria-label": "Link to this section"}
+        heading.append(soup.new_tag("a", attrs=link))
+
+    def _add_table(self, soup: BeautifulSoup, table: Tag, csv: str | None) -> None:
+        cells = [row.find_all(["th", "td"]) for row in table.find_all("tr")]
+        for column in zip(*cells, strict=False):
+            if not all(re.fullmatch(r"[-+\d,.e%x]*", cell.get_text()) for cell in column[1:]):
+                for cell in column:
+                    cell["class"] = "text wraps" if len(cell.get_text()) > 48 else "text"
+        text = csv or markup.to_csv([cell.get_text() for cell in row] for row in cells)
+        name = self._unique(f"{self._page}.{self.sections[-1].anchor if self.sections else 'table'}")
+        link = soup.new_tag("a", download=f"{name}.csv", attrs={"class": "csv"})
+        link["href"], link.string = "data:text/csv;base64," + base64.b64encode(text.encode()).decode(), "CSV"
+        table.wrap(soup.new_tag("div", attrs={"class": "table"})).insert_after(link)

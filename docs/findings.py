@@ -1,4 +1,4 @@
-"""Rewrite the casebook's figures in the README and in results.md from its recordings: python docs/findings.py"""
+"""Rewrite the casebook's figures in the README and results.md from recordings: python docs/findings.py"""
 
 import base64
 import re

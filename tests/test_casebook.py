@@ -76,9 +76,8 @@ def test_each_page_opens_offline_in_a_browser_and_links_to_the_others(site, widt
                 "[...document.images].map(image => image.naturalWidth > 0 && image.alt > '')"
             )
             assert set(images) == {True}
-            assert tab.evaluate(
-                "[...document.querySelectorAll('a[href^=\"#\"]')].every(a => document.getElementById(a.hash.slice(1)))"
-            )
+            within = "[...document.querySelectorAll('a[href^=\"#\"]')]"
+            assert tab.evaluate(f"{within}.every(link => document.getElementById(link.hash.slice(1)))")
             links = tab.evaluate("[...document.links].map(link => link.href.split('#')[0])")
             local = {link for link in links if not link.startswith(("https:", "data:"))}
             assert {(site / f"{other}.html").as_uri() for other in CLAIMS} - {own} <= local <= files

@@ -55,7 +55,7 @@ def tutorial_commands():
 
 def test_the_tutorial_profiles_and_verifies(tutorial, monkeypatch, capsys):
     assert cli.main(tutorial_commands()[0]) == 0
-    assert "A step is from one of the optimizer's steps" in capsys.readouterr().out
+    assert "from one optimizer.step() to the next" in capsys.readouterr().out
     assert Path("reports/train-profile.html").exists()
     monkeypatch.setattr(torch, "compile", lambda step: step)  # which would take most of a minute
     runpy.run_path("verify.py")

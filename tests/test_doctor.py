@@ -79,7 +79,7 @@ def test_resuming_asks_again_after_a_replay_for_want_of_something(tmp_path, monk
         assert main(["run", "training_step", "--resume", "--out", str(tmp_path)]) == 0
         assert "training_step: done in" in capsys.readouterr().out
     assert main(["run", "pic_sheath", "-p", "particles", "9", "--out", str(tmp_path)]) == 1
-    assert "The notebook needs CuPy to run live; torch sees no GPU" in capsys.readouterr().err
+    assert "the notebook needs CuPy to run live; torch sees no GPU" in capsys.readouterr().err
 
 
 def test_a_script_on_a_gpu_that_cannot_be_traced_is_refused_in_a_line(tmp_path, capfd):

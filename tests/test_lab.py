@@ -171,15 +171,6 @@ def test_a_users_figure_keeps_its_label_and_is_shown_once():
     assert not pyplot.fignum_exists(figure.number)
 
 
-def test_only_panels_side_by_side_scroll_on_a_phone():
-    single, (ax,) = plots.figure()
-    single.colorbar(ax.twinx().imshow([[1, 2]], aspect="auto"))
-    assert ["panels" in plots.image(drawn, "", "")[:40] for drawn in (single, plots.figure(2)[0])] == [
-        False,
-        True,
-    ]
-
-
 def test_a_line_is_broken_where_there_is_no_result():
     _, (ax,) = plots.figure()
     plots.columns(ax, pd.DataFrame({"mine": [1.0, None, 3.0]}))

@@ -61,6 +61,12 @@ def test_panels_stack_on_a_phone_and_the_figure_is_left_as_it_was(make):
     assert shapes(figure) == [wide, narrow]
 
 
+def test_a_colour_bar_is_no_panel():
+    figure, (ax,) = plots.figure()
+    figure.colorbar(ax.twinx().imshow([[1, 2]], aspect="auto"))
+    assert shapes(figure)[1] < 1
+
+
 def test_lines_that_end_together_are_labelled_in_the_order_that_they_ran_in():
     _, (ax,) = plots.figure()
     for name, values in {"above": [9, 9, 4.99], "below": [1, 1, 5], "last": [0, 0, 10]}.items():

@@ -104,7 +104,8 @@ def test_waits_for_workers_count_by_their_mean_and_other_long_steps_are_named():
 
 def test_a_finding_that_goes_below_the_floor_says_how():
     profile = sc.profile(lambda: [torch.ones(2).neg() for _ in range(200)])
-    room = profile.wall_us - profile.floor_us
+    room = profile.floor_us
+    profile.wall_us = profile.floor_us + room
     for share, is_said in ((1.1, True), (0.9, False)):
         profile.findings = [replace(profile.findings[0], us=share * room)]
         assert ("also removes operators" in profile.answer) == is_said
@@ -243,9 +244,9 @@ def test_a_script_runs_once_with_its_arguments(tmp_path, capfd):
 @pytest.mark.parametrize(
     ("source", "step", "where"),
     [
-        (TRAINING, "the optimizer's steps", "s.py:6"),
+        (TRAINING, "optimizer.step()", "s.py:6"),
         (INFERENCE, "loop at line 6", "s.py:7"),
-        (STARVED, "the optimizer's steps", "s.py:7"),
+        (STARVED, "optimizer.step()", "s.py:7"),
     ],
     ids=["training", "inference", "starved"],
 )

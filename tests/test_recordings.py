@@ -250,7 +250,7 @@ def test_a_notebook_that_the_first_release_recorded_still_replays(capsys):
     assert page("released").pre.get_text().startswith(f"T [1, 2] [4, 9] {times}")
     # The races take fewer cases, but the two squares are told apart only by their order.
     assert main(["run", "released.ipynb", "--source", "cpu", "-p", "sizes", "64"]) == 1
-    assert "'square' comes several times" in capsys.readouterr().err
+    assert "does not cover sizes=[64]" in capsys.readouterr().err
     assert main(["run", "released.ipynb", "--source", "cpu", "-p", "width", "9"]) == 1
     Path("helper.py").write_text("negate = abs")
     Path("released.ipynb").write_text(Path("released.ipynb").read_text().replace("randn", "rand"))

@@ -3,28 +3,25 @@
 Needs a GPU. Each part adds its rows to the file. Exits with 1 if a row misses its target.
 """
 
-import gc
 import json
 import math
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict
-from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import models
+import parts
 import planted
 import torch
+from parts import Row
 
 import slowcase as sc
-from slowcase.files import read_json
 from slowcase.gpu import tracer
-from slowcase.gpu.machine import this_machine
 
-Row = dict[str, Any]
 Step = Callable[[], Any]
 PROGRAMS = models.MODELS | models.HOST_BOUND
 
@@ -106,22 +103,13 @@ def verified(name: str) -> Row:
 
 def main(path: Path, *words: str) -> int:
     names = [word for word in words if word in PROGRAMS] or list(PROGRAMS)
-    parts: dict[str, dict[str, tuple[Callable[[Any], Row], Any]]] = {
-        "planted": {kind: (fault, kind) for kind in planted.FAULTS}
-        | {m.__name__: (clean, m) for m in planted.CLEAN},
-        "models": {name: (model, name) for name in names},
-        "verify": {name: (verified, name) for name in names},
+    every: dict[str, parts.Part] = {
+        "planted": {kind: partial(fault, kind) for kind in planted.FAULTS}
+        | {make.__name__: partial(clean, make) for make in planted.CLEAN},
+        "models": {name: partial(model, name) for name in names},
+        "verify": {name: partial(verified, name) for name in names},
     }
-    result, met = read_json(path) or {}, True
-    for part in [word for word in words if word in parts] or parts:
-        for name, (trial, argument) in parts[part].items():
-            row = result.setdefault(part, {})[name] = trial(argument) | {"date": str(date.today())}
-            print(name, json.dumps(row), flush=True)
-            met &= bool(row["met"])
-            path.write_text(json.dumps(result | {"machine": asdict(this_machine())}, indent=1) + "\n")
-            gc.collect()
-            torch.cuda.empty_cache()
-    return int(not met)
+    return parts.run(path, every, words)
 
 
 if __name__ == "__main__":

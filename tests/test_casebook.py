@@ -165,6 +165,7 @@ def test_a_notebook_opens_with_prose_and_has_short_cells(path):
 
 
 @pytest.mark.slow
+@pytest.mark.fresh_jupyter
 @pytest.mark.parametrize("investigation", catalog.casebook(), ids=lambda found: found.name)
 def test_each_cell_shows_the_same_when_it_is_run_twice(investigation):
     with at_the_keyboard(investigation.path.parent) as run:

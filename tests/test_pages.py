@@ -76,6 +76,7 @@ def test_lines_that_end_together_are_labelled_in_the_order_that_they_ran_in():
 
 
 @pytest.mark.slow
+@pytest.mark.fresh_jupyter
 def test_by_hand_there_are_sliders_a_quiet_progress_line_and_errors_without_a_traceback(tmp_path):
     with at_the_keyboard(tmp_path) as run:
         run("import time, torch, slowcase as sc; lab = sc.Lab('mine')")
@@ -92,5 +93,5 @@ def test_by_hand_there_are_sliders_a_quiet_progress_line_and_errors_without_a_tr
         (speedup,) = run("r.speedup('a', over='a')")
         assert speedup["text/plain"].endswith("): the same")
         shown = run("seen = []; lab.sliders(lambda size=3: seen.append(size), size=[1, 5])")
-        assert "options=(('1', 1), ('3', 3), ('5', 5)), " in shown[0]["text/plain"]
+        assert "description='size', index=1" in shown[0]["text/plain"]
         assert run("seen") == [{"text/plain": "[3]"}]

@@ -97,7 +97,7 @@ def test_each_claim_holds_on_our_recordings_or_is_explained(investigation, label
     assert summary["provenance"].startswith(f"Replayed from a recording made on NVIDIA {label.upper()}")
     assert "<img" in summary["answer"]
     assert not re.search(
-        r"Warning: |\bnan\b(?!_)", re.sub(r'(?s)<details class="code">.*?</details>|"data:[^"]*"', "", page)
+        r"Warning: |\bnan\b(?!_)", re.sub(r'(?s)<details class="code".*?</details>|"data:[^"]*"', "", page)
     )
     assert not any(cell.get("outputs") for cell in nbformat.read(investigation.path, 4).cells)
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -24,7 +25,7 @@ def taught(name, last):
         v4.new_code_cell("import slowcase as sc; lab = sc.Lab('a'); lab.claim('It is so.', False)"),
         v4.new_markdown_cell("## The answer", **ANSWER),
         v4.new_code_cell("print('Yes.')", **ANSWER),
-        v4.new_code_cell(last),
+        v4.new_code_cell(last, metadata={"tags": ["shown"]}),
     ]
     nbformat.write(v4.new_notebook(cells=cells), f"{name}.ipynb")
     return f"{name}.ipynb"
@@ -34,6 +35,7 @@ def test_the_answer_comes_first_and_every_part_has_an_address(elsewhere):
     assert main(["run", taught("a", "pass"), taught("b", "1 / 0"), notebook("c")]) == 1
     shown = page("a")
     assert shown.get_text().index("Yes.") < shown.get_text().index("It is so.")
+    assert Path("reports/a.html").read_text().count('<details class="code" open>') == 1
     anchors = ["the-answer", "steps", "steps_2"]
     assert [heading["id"] for heading in shown.select("h2[id], h3[id]")] == anchors
     assert [link["href"][1:] for link in shown.select("#contents a")] == anchors

@@ -51,10 +51,10 @@ def style(name: str) -> dict[str, Any]:
     return {"color": _PALETTE[slot % len(_PALETTE)], "marker": MARKERS[(slot + slot // 10) % len(MARKERS)]}
 
 
-def reserve(library: str, fix: str) -> None:
-    """Call it first, and these two have the same colours on every page."""
-    style(library)
-    style(fix)
+def reserve(library: str, fix: str, *others: str) -> None:
+    """Call it first: the two then have the same colours on every page, and `others` the next clearest."""
+    for name in (library, fix, *others):
+        style(name)
 
 
 def figure(

@@ -51,7 +51,7 @@ class Outline:
         for column in zip(*cells, strict=False):
             if not all(re.fullmatch(r"[-+\d,.e%x]*", cell.get_text()) for cell in column[1:]):
                 for cell in column:
-                    cell["class"] = "text wraps" if len(cell.get_text()) > 48 else "text"
+                    cell["class"] = "text wraps" if len(cell.get_text()) > 24 else "text"
         text = csv or markup.to_csv([cell.get_text() for cell in row] for row in cells)
         name = self._unique(f"{self._page}.{self.sections[-1].anchor if self.sections else 'table'}")
         link = soup.new_tag("a", download=f"{name}.csv", attrs={"class": "csv"})

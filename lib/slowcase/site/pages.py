@@ -23,6 +23,7 @@ from slowcase.files import discard_drafts, write_atomically
 from slowcase.site.outline import Outline
 from slowcase.site.summaries import Run, Summary
 
+Block = dict[str, Any]
 COMPLETE = "\n<!-- every cell ran -->\n"  # a page's last line
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("slowcase.site"), autoescape=True, trim_blocks=True
@@ -70,19 +71,21 @@ def _outputs(cells: Iterable[NotebookNode], outline: Outline) -> Markup:
     )
 
 
-def _block(cell: NotebookNode, outline: Outline) -> dict[str, Markup]:
+def _block(cell: NotebookNode, outline: Outline) -> Block:
     if cell.cell_type == "code":
-        return {"code": Markup(markup.code(cell.source, "python")), "html": _outputs([cell], outline)}
+        code, is_shown = Markup(markup.code(cell.source, "python")), "shown" in cell.metadata.get("tags", ())
+        return {"code": code, "is_shown": is_shown, "html": _outputs([cell], outline)}
     if cell.cell_type == "markdown":
         return {"html": outline.add(markup.markdown(cell.source))}
     return {"html": Markup("<pre>{}</pre>").format(cell.source)}
 
 
-def _joined(blocks: Iterable[dict[str, Markup]]) -> list[dict[str, Markup]]:
-    """Code that shows nothing shares the fold of the code after it."""
-    joined: list[dict[str, Markup]] = []
+def _joined(blocks: Iterable[Block]) -> list[Block]:
+    """Code with no output shares the fold of the code after it."""
+    joined: list[Block] = []
     for block in blocks:
-        if joined and "code" in joined[-1] and "code" in block and not joined[-1]["html"].strip():
+        last = joined[-1] if joined else {}
+        if "code" in last and not last["html"].strip() and last["is_shown"] == block.get("is_shown"):
             block["code"] = joined.pop()["code"] + block["code"]
         joined.append(block)
     return joined

@@ -100,6 +100,21 @@ def test_layouts_and_tensors_without_dimensions():
     assert transform("a + b", a=x.T, b=y.T).stride() == (1, 64)
 
 
+def test_swiglus_gradients_are_as_accurate_as_torchs(launcher_on_a_gpu):
+    g, u, gradient = torch.randn(3, 1000, 520, device="cuda").bfloat16()
+
+    def gradients(layer, dtype):
+        operands = [x.to(dtype).detach().requires_grad_() for x in (g, u)]
+        return torch.autograd.grad(layer(*operands), operands, gradient.to(dtype))
+
+    ours = gradients(lambda g, u: transform("silu(g) * u", g=g, u=u), torch.bfloat16)
+    theirs, exact = (
+        gradients(lambda g, u: torch.nn.functional.silu(g) * u, t) for t in (torch.bfloat16, torch.float64)
+    )
+    for got, want, right in zip(ours, theirs, exact, strict=True):
+        assert (got - right).norm() <= 1.1 * (want - right).norm()
+
+
 def test_streams_graphs_threads_and_gradients():
     x = torch.randn(10_000, device="cuda")
     graph = torch.cuda.CUDAGraph()

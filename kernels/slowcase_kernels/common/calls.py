@@ -52,32 +52,35 @@ class Planner:
         return native.described(answer) if isinstance(answer, Plan) else answer
 
 
-def _is_tracked_half(value: Any) -> bool:
-    is_tracked = isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
-    return is_tracked and value.itemsize == 2 and native.takes(value)
-
-
 class Operation:
     """`run(operands, option, out, insist)` gives the result, or None for a call that is not to be ours.
 
     To insist is to have checked that `out` overlaps nothing, and to want a plan now.
     `gradient` names the native launcher's own backward pass. Without it, tracked tensors give None.
+    For an elementwise one, `reads` has the slots that each operand's gradient needs.
     """
 
-    def __init__(self, plan: Callable[[Call], Answer], gradient: str = "") -> None:
-        self._planner, self._gradient = Planner(plan), gradient
+    def __init__(
+        self, plan: Callable[[Call], Answer], gradient: str = "", reads: Sequence[list[int]] = ()
+    ) -> None:
+        self._planner, self._gradient, self._reads = Planner(plan), gradient, reads
         self._memo = Memo[dict[Hashable, Plan | None]](lambda *_: {})
         self.run: Callable[[Sequence[Any], int, torch.Tensor | None, bool], torch.Tensor | None]
         self.run = self._from_python
 
+    def _is_saved_natively(self, value: Any) -> bool:
+        is_tracked = isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
+        saves = is_tracked and (any(self._reads) or (self._gradient == "product" and value.itemsize == 2))
+        return saves and native.takes(value)
+
     def _from_python(
         self, operands: Sequence[Any], option: int, out: torch.Tensor | None, insist: bool
     ) -> torch.Tensor | None:
-        if self._gradient == "product" and any(map(_is_tracked_half, operands)):
+        if self._gradient != "cat" and any(map(self._is_saved_natively, operands)):
             # The launchers save different tensors, and a checkpoint needs the same in both its passes.
             native.wait()
         if launcher := native.if_built():
-            self.run = launcher.Operation(self._planner.for_native, self._gradient).run
+            self.run = launcher.Operation(self._planner.for_native, self._gradient, self._reads).run
             return self.run(operands, option, out, insist)  # type: ignore[no-any-return]
         operands = list(operands) if type(operands) is list else operands  # another thread may change it
         if not (plan := self._plan_for(operands, option, out, insist)):

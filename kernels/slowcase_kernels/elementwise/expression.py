@@ -1,6 +1,7 @@
 """Parse an expression, and evaluate it through torch. It is never run as Python."""
 
 import ast
+import math
 import operator
 import warnings
 from collections.abc import Callable, Mapping
@@ -43,6 +44,14 @@ def _extreme(name: str, a: Any, b: Any) -> Any:
     return tensor.clamp(min=number) if name == "max" else tensor.clamp(max=number)
 
 
+# Only derivatives.py writes these. They take the result's gradient, and the operand x or the result y.
+BACKWARD: dict[str, Callable[..., Any]] = {
+    "tanh_backward": lambda g, y: g * (1 - y * y),
+    "sigmoid_backward": lambda g, y: g * (1 - y) * y,
+    "relu_backward": lambda g, x: torch.where(x <= 0, 0, g),
+    "silu_backward": lambda g, x: g * x.sigmoid() * (1 + x * (1 - x.sigmoid())),
+    "gelu_backward": lambda g, x: g * ((1 + (x / 2**0.5).erf()) / 2 + x * (-x * x / 2).exp() / math.tau**0.5),
+}
 BY_SYMBOL: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -52,6 +61,7 @@ BY_SYMBOL: dict[str, Callable[..., Any]] = {
     "pow": _power,
     **{name: partial(_unary, getattr(torch, name, None) or getattr(functional, name)) for name in UNARY},
     **{name: partial(_extreme, name) for name in ("max", "min")},
+    **BACKWARD,
 }
 
 
@@ -98,8 +108,8 @@ def _convert(node: ast.expr, depth: int) -> Node:
             return Operation("neg", (_convert(operand, depth + 1),))
         case ast.BinOp(left=left, op=op, right=right) if type(op) in BINARY:
             return Operation(BINARY[type(op)], (_convert(left, depth + 1), _convert(right, depth + 1)))
-        case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in FUNCTIONS:
-            if len(arguments) != (count := FUNCTIONS[name]):
+        case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in FUNCTIONS | BACKWARD:
+            if len(arguments) != (count := FUNCTIONS.get(name, 2)):
                 raise ValueError(f"{name} takes {('one argument', 'two arguments')[count - 1]}.")
             return Operation(name, tuple(_convert(argument, depth + 1) for argument in arguments))
     raise ValueError(

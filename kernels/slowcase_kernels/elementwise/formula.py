@@ -80,7 +80,7 @@ class _Writer:
             text = f"{term(0)} * {term(1, inverted=True)}"
         elif node.symbol == "/" and not codes[0]:
             text = f"({arithmetic})({stored})(1 / {term(1)}) * {term(0)}"
-        elif not node.symbol.isalpha():
+        elif not node.symbol.isidentifier():
             text = f"{term(0)} {node.symbol} {term(1)}"
         elif node.symbol == "neg":
             text = f"-{term(0)}"

@@ -1,7 +1,7 @@
 """`transform`: one pass over memory for a whole arithmetic expression."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
 from typing import Any
@@ -12,8 +12,8 @@ from slowcase_kernels.common.calls import NUMBERS, Operation
 from slowcase_kernels.common.dispatch import is_plain
 from slowcase_kernels.common.overlap import is_same_view, may_overlap
 from slowcase_kernels.common.torch_internals import constant_when_compiled
+from slowcase_kernels.elementwise import derivatives, planning
 from slowcase_kernels.elementwise import expression as expressions
-from slowcase_kernels.elementwise import planning
 from slowcase_kernels.elementwise.expression import Node, Number
 
 
@@ -38,7 +38,24 @@ def _tree(expression: str) -> Node:
 
 @lru_cache(maxsize=1024)
 def _as_named(expression: str, *names: str) -> Operation:
-    return Operation(partial(planning.plan, expression, names))
+    plan, slopes = partial(planning.plan, expression, names), derivatives.of(expression)
+    if slopes.keys() != set(names):
+        return Operation(plan)
+    reads = [[slot for slot, read in enumerate(names) if read in slopes[name][1]] for name in names]
+    return Operation(plan, f"{' '.join(names)}:{expression}", reads)
+
+
+def gradients(
+    call: str, values: Sequence[Any], gradient: torch.Tensor, slots: Sequence[int]
+) -> list[torch.Tensor]:
+    """The native launcher's backward pass, for the operands in `slots`. torch sums what was broadcast."""
+    names, _, expression = call.partition(":")
+    known = dict(zip(names.split(), values, strict=True)) | {derivatives.GRADIENT: gradient}
+    slopes = (derivatives.of(expression)[names.split()[slot]] for slot in slots)
+    return [
+        gradient if text == derivatives.GRADIENT else transform(text, **{name: known[name] for name in reads})
+        for text, reads in slopes
+    ]
 
 
 @lru_cache(maxsize=1024)

@@ -66,7 +66,7 @@ PYBIND11_MODULE(slowcase_launcher, module) {
         torch::translate_exception_to_python(error);
     });
     module.def("connect", [](std::array<uintptr_t, 5> functions) { driver = std::bit_cast<Driver>(functions); });
-    py::class_<Operation>(module, "Operation", py::module_local()).def(py::init<py::object, std::string>()).def("run", run);
+    py::class_<Operation>(module, "Operation", py::module_local()).def(py::init<py::object, std::string, std::vector<Numbers>>()).def("run", run);
     module.def("install", install);
     module.def("switch", [](bool is_on, bool takes_products, int64_t least_bytes) {
         patch->is_on = is_on, patch->takes_products = takes_products, patch->least_bytes = least_bytes;

@@ -6,8 +6,10 @@ using torch::autograd::variable_list;
 struct Operation {
     Plans plans;
     std::string gradient;
+    std::vector<Numbers> reads;
 
-    Operation(py::object planner, std::string gradient) : plans(std::move(planner)), gradient(std::move(gradient)) {}
+    Operation(py::object planner, std::string gradient, std::vector<Numbers> reads)
+        : plans(std::move(planner)), gradient(std::move(gradient)), reads(std::move(reads)) {}
 
     // Undefined for a call that is not to be ours.
     at::Tensor run(const Operands& operands, int64_t option, const at::Tensor* out, bool insist);
@@ -45,6 +47,44 @@ struct Product : torch::autograd::Function<Product> {
         if (a.defined() && context->needs_input_grad(1))
             found[1] = is_linear ? product(rows.t(), a.flatten(0, -2)) : product(a.flatten(0, -2).t(), rows);
         if (has_bias && context->needs_input_grad(2)) found[2] = rows.sum(0);
+        return found;
+    }
+};
+
+// Its gradients are expressions too, which Python knows. The operation may be gone by then, so its name is kept.
+struct Transform : torch::autograd::Function<Transform> {
+    static at::Tensor forward(AutogradContext* context, at::TensorList, const Request* request) {
+        const Operands& operands = request->operands;
+        variable_list saved(operands.size());
+        c10::impl::GenericList numbers(c10::AnyType::get());  // with None for a tensor
+        for (size_t slot = 0; slot < operands.size(); slot++) {
+            const auto& [tensor, number] = operands[slot];
+            numbers.push_back(tensor ? c10::IValue() : c10::IValue(number));
+            if (tensor && tensor->requires_grad())
+                for (const int64_t read : request->operation.reads[slot])
+                    if (operands[read].tensor) saved[read] = *operands[read].tensor;
+        }
+        context->save_for_backward(std::move(saved));
+        context->saved_data["call"] = request->operation.gradient, context->saved_data["numbers"] = std::move(numbers);
+        return request->plan.run(operands, nullptr);
+    }
+
+    static variable_list backward(AutogradContext* context, variable_list grads) {
+        const variable_list saved = context->get_saved_variables();
+        const c10::ArrayRef<c10::IValue> numbers = context->saved_data["numbers"].toListRef();
+        const py::gil_scoped_acquire gil;
+        py::list values;
+        Numbers slots, inputs;
+        int64_t input = 0;
+        for (size_t slot = 0; slot < numbers.size(); slot++) {
+            const bool is_tensor = numbers[slot].isNone();
+            values.append(is_tensor ? py::cast(saved[slot]) : py::cast(numbers[slot].toScalar()));
+            if (is_tensor && context->needs_input_grad(input++)) slots.push_back(slot), inputs.push_back(input - 1);
+        }
+        const py::object gradients = py::module_::import("slowcase_kernels.elementwise.function").attr("gradients");
+        const auto wanted = gradients(context->saved_data["call"].toStringRef(), values, grads[0], slots).cast<variable_list>();
+        variable_list found(input + 1);
+        for (size_t i = 0; i < inputs.size(); i++) found[inputs[i]] = wanted[i];
         return found;
     }
 };
@@ -92,7 +132,9 @@ at::Tensor Operation::run(const Operands& operands, int64_t option, const at::Te
     if (!is_tracked) return plan->run(operands, out);
     if (gradient == "cat") return tracked_cat(*plan, operands, option);
     c10::SmallVector<at::Tensor, 3> tensors;
-    for (const Operand& operand : operands) tensors.push_back(*operand.tensor);
+    for (const Operand& operand : operands)
+        if (operand.tensor) tensors.push_back(*operand.tensor);
     const Request request{*this, *plan, operands, option};
-    return Product::apply(at::TensorList(tensors), &request);
+    if (gradient == "product") return Product::apply(at::TensorList(tensors), &request);
+    return Transform::apply(at::TensorList(tensors), &request);
 }

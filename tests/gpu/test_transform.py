@@ -100,7 +100,7 @@ def test_layouts_and_tensors_without_dimensions():
     assert transform("a + b", a=x.T, b=y.T).stride() == (1, 64)
 
 
-def test_swiglus_gradients_are_as_accurate_as_torchs(launcher_on_a_gpu):
+def test_swiglus_gradients_are_as_accurate_as_torchs():
     g, u, gradient = torch.randn(3, 1000, 520, device="cuda").bfloat16()
 
     def gradients(layer, dtype):

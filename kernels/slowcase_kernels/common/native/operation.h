@@ -81,7 +81,8 @@ struct Transform : torch::autograd::Function<Transform> {
             values.append(is_tensor ? py::cast(saved[slot]) : py::cast(numbers[slot].toScalar()));
             if (is_tensor && context->needs_input_grad(input++)) slots.push_back(slot), inputs.push_back(input - 1);
         }
-        const py::object gradients = py::module_::import("slowcase_kernels.elementwise.function").attr("gradients");
+        static py::handle gradients;  // guarded by the GIL, and kept for good
+        if (!gradients) gradients = py::object(py::module_::import("slowcase_kernels.elementwise.function").attr("gradients")).release();
         const auto wanted = gradients(context->saved_data["call"].toStringRef(), values, grads[0], slots).cast<variable_list>();
         variable_list found(input + 1);
         for (size_t i = 0; i < inputs.size(); i++) found[inputs[i]] = wanted[i];

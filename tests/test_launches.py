@@ -1,13 +1,17 @@
 """What each launch packs, read back through the layout that NVRTC gives its kernel's own struct."""
 
 import contextlib
+import ctypes
 import re
 import struct
 from types import SimpleNamespace
 
+import hollow_gpu
 import pytest
 import torch
+import triton
 from cuda.bindings import driver
+from simulated_lab import H100
 
 from slowcase_kernels.common import compiler, runtime, tensor_maps
 from slowcase_kernels.common.calls import Call
@@ -17,7 +21,7 @@ from slowcase_kernels.concat.case import ladder as joins
 from slowcase_kernels.elementwise import planning
 from slowcase_kernels.elementwise.case import ladder as maps
 from slowcase_kernels.elementwise.mapping import Array, Element, Map, Shape
-from slowcase_kernels.gemm import hopper, split_fp32
+from slowcase_kernels.gemm import hopper, split_fp32, triton_kernels, triton_launches
 from slowcase_kernels.gemm.tiling import Tiling
 from slowcase_kernels.plasma import simulations
 from slowcase_kernels.plasma.case import ladder as plasma
@@ -146,20 +150,55 @@ def test_a_half_precision_product(packed, splits):
         packed("gemm/reduce.cu", result | {"out": out, "count": 256 * 384, "n": 384, "splits": 4}, blocks=384)
 
 
-def test_a_single_precision_product(packed, monkeypatch):
-    monkeypatch.setattr(split_fp32.SplitOperand, "split_up_to", lambda self, stop: None)
-    monkeypatch.setattr(split_fp32.portable, "by_pointers", lambda *_, **__: None)
-    product, out = (
-        split_fp32.SplitProduct(torch.ones(256, 64), torch.ones(64, 512), 132),
-        torch.ones(256, 512),
+def test_a_single_precision_product(packed):
+    product = split_fp32.SplitProduct(torch.ones(256, 64), torch.ones(64, 512), 132)
+    launch = product._from_parts(128, 64, torch.ones(128, 448))
+    launch.run(-1, [0, 0, out := 1 << 20, a_parts := 2 << 20, b_parts := 3 << 20, counters := 4 << 20])
+    fields = {"problem.a.opaque[0]": a_parts + 128 * 256, "problem.b.opaque[0]": b_parts + 64 * 256}
+    fields |= {"problem.n": 448, "out": out, "row_stride": 448, "column_stride": 1, "risk_limit": 48}
+    scales = {"in_row": counters + 4 * (4 + 128), "in_column": counters + 4 * (4 + 2 * 256 + 64)}
+    packed("gemm/single.cu", fields | scales | {"risks": counters})
+
+
+@pytest.mark.slow
+def test_a_plan_holds_the_binaries_that_triton_would_launch(monkeypatch):
+    monkeypatch.setattr(triton.runtime.driver, "_active", hollow_gpu.triton_driver(H100))
+    asked, planned = [], triton_launches.launch
+    monkeypatch.setattr(
+        triton_launches, "launch", lambda *given, **constants: asked.append((given, constants))
     )
-    product(slice(0, 256), slice(0, 512), out)
-    left, right = product._left, product._right
-    fields = {"problem.a.opaque[0]": left.parts, "problem.b.opaque[0]": right.parts, "problem.n": 512}
-    fields |= {"out": out, "row_stride": 512, "column_stride": 1, "risk_limit": 48}
-    packed(
-        "gemm/single.cu", fields | {"in_row": left.largest, "in_column": right.largest, "risks": left.risk}
-    )
+    a, b = torch.ones(300, 301)[:, 1:], torch.ones(300, 512)
+    split_fp32.SplitProduct(a, b, 132).block(slice(0, 300), slice(0, 512), torch.ones(300, 512))
+    assert len(asked) == 6
+    for (name, blocks, arguments), constants in asked:
+        given = dict(arguments)
+        for key, value in arguments.items():
+            if isinstance(value, triton_launches.Pointer):
+                dtype = {"fp32": torch.float32, "fp16": torch.float16, "i32": torch.int32}[value.element]
+                given[key] = torch.empty(16, dtype=dtype)[
+                    (value.offset + value.shift) % 16 // dtype.itemsize :
+                ]
+        theirs = triton.jit(getattr(triton_kernels, name).fn).run(
+            **given, **constants, grid=None, warmup=True
+        )
+        ours = planned(name, blocks, arguments, **constants)
+        assert ours.kernel.binary("sm_90") == theirs.asm["cubin"], name
+        declared = re.findall(r"\.param \.\w+ ", theirs.asm["ptx"])
+        assert len(ours.pack(range(6))) == 8 * len(declared) == 8 * ours.kernel.parameters <= 8 * 32
+        assert not (theirs.metadata.global_scratch_size or theirs.metadata.profile_scratch_size)
+
+
+def test_python_hands_the_driver_each_parameters_address(monkeypatch):
+    def launch(*arguments):
+        addresses = (ctypes.c_uint64 * 3).from_address(arguments[-2])
+        seen.extend(ctypes.c_uint64.from_address(address).value for address in addresses)
+
+    seen, stand_in = [], SimpleNamespace(ctxGetCurrent=lambda: 1, launchKernel=launch)
+    monkeypatch.setattr(compiler, "cupy", lambda: SimpleNamespace(cuda=SimpleNamespace(driver=stand_in)))
+    monkeypatch.setattr(runtime, "current_stream", lambda device: 0)
+    kernel = runtime.Kernel("", "", 32, parameters=3, _loaded={0: (1, 1)})
+    kernel.launch(0, 1, struct.pack("3Q", 7, 0, 9))
+    assert seen == [7, 0, 9]
 
 
 def test_a_tensor_map_describes_its_matrix(monkeypatch):

@@ -30,7 +30,7 @@ def square(n):
 @pytest.mark.slow
 def test_the_triton_kernels_under_the_interpreter():
     cases = Path(__file__).parent / "support/interpreted.py"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--slow", cases]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
@@ -177,7 +177,7 @@ def test_fp32_does_without_its_parts_when_there_is_no_room(monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(split_fp32, "suits", lambda *_: True)
-    monkeypatch.setattr(split_fp32, "SplitProduct", full)
+    monkeypatch.setattr(split_fp32, "multiply", full)
     a, out = torch.randn(2, 8, 8)
     products._single(a, a, out, 132)
     assert torch.equal(out, a @ a)

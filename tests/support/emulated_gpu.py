@@ -18,6 +18,7 @@ from slowcase_kernels.common import calls, dispatch, native, runtime, tensor_map
 from slowcase_kernels.concat import function as joining
 from slowcase_kernels.elementwise import function as mapping
 from slowcase_kernels.gemm import plans as products
+from slowcase_kernels.gemm import split_fp32
 
 CONTEXT, STREAM = 0xC0, 0x57
 gpu = SimpleNamespace(launched=[], problems=[], context=0, status=0, maps=set())
@@ -65,9 +66,27 @@ def _product(kernel, arguments):
         ).copy_(sums)
 
 
+def _product_of_parts(arguments):
+    out, *strides, in_row, in_column, risks, limit = struct.unpack_from("6Qi", arguments, 320)
+    if _matrix(risks, (2,), (1,), torch.int32).sum() > limit:
+        return
+    whole = []
+    for offset, largest in ((0, in_row), (128, in_column)):
+        parts = _mapped(arguments, offset, torch.float16).double().unflatten(1, (-1, 2, 32))
+        power = (_matrix(largest, (len(parts), 1), (1, 1), torch.int32) >> 23).clamp(14) - 141
+        whole.append(parts.sum(2).flatten(1) * 2.0 ** power.double())
+    _matrix(out, struct.unpack_from("2I", arguments, 256), strides, torch.float32).copy_(
+        whole[0] @ whole[1].T
+    )
+
+
 def _launch(kernel, device, blocks, arguments, shared_bytes=0):
     gpu.launched.append(kernel.name)
-    if kernel.file.startswith("gemm"):
+    if hasattr(kernel, "interpret"):
+        kernel.interpret(blocks, arguments)
+    elif kernel.name == "matmul_single":
+        _product_of_parts(arguments)
+    elif kernel.file.startswith("gemm"):
         with torch.no_grad():
             _product(kernel, arguments)
     else:
@@ -108,7 +127,9 @@ def _launch_kernel(function, blocks, y, z, threads, ty, tz, shared_bytes, stream
         None,
         CONTEXT,
     )
-    _launch(kernel, -1, blocks, ctypes.string_at(arguments[0], 32764), shared_bytes)
+    size = 32764 if kernel.parameters == 1 else 8
+    packed = b"".join(ctypes.string_at(address, size) for address in arguments[: kernel.parameters])
+    _launch(kernel, -1, blocks, packed, shared_bytes)
 
 
 @_driver_call(
@@ -145,7 +166,7 @@ def forget_plans():
         cached.cache_clear()
     mapping._with_values.cache_clear()
     products._tiling.cache_clear()
-    for operation in (joining._joining, products.PRODUCT):
+    for operation in (joining._joining, products.PRODUCT, split_fp32.PRODUCT):
         operation.__init__(operation._planner._plan, operation._gradient)
 
 

@@ -159,13 +159,12 @@ def _cupy(card):
     )
 
 
-def _triton(card):
-    import triton
+def triton_driver(card):
     from triton.backends.compiler import GPUTarget
 
     is_amd = card.arch.startswith("gfx")
     target = GPUTarget("hip", card.arch, 64) if is_amd else GPUTarget("cuda", int(card.arch[3:]), 32)
-    driver = SimpleNamespace(
+    return SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: target,
@@ -176,11 +175,12 @@ def _triton(card):
             unload_module=lambda module: None,
         ),
     )
-    triton.runtime.driver.set_active(driver)
 
 
 def install(card):
     """Before slowcase_kernels is imported, and for the rest of the process."""
-    _triton(card)
+    import triton
+
+    triton.runtime.driver.set_active(triton_driver(card))
     _cupy(card)
     _torch(card)

@@ -3,11 +3,18 @@
 Only fp16 and fp32: the interpreter's bf16 products are wrong.
 """
 
+import ctypes
+import struct
+from dataclasses import dataclass
+
 import pytest
 import torch
 
-from slowcase_kernels.gemm import portable, split_fp32
+from slowcase_kernels.common.runtime import Kernel
+from slowcase_kernels.gemm import portable, split_fp32, triton_kernels, triton_launches
 from slowcase_kernels.gemm.case import ladder
+
+ELEMENTS = {"*fp32": torch.float32, "*fp16": torch.float16, "*i32": torch.int32}
 
 
 def whole_numbers(*shape):
@@ -44,40 +51,89 @@ def test_any_strides():
     assert torch.equal(frame, want)
 
 
-@pytest.mark.parametrize(("risks", "runs"), [([4, 6], False), ([5, 6], True)])
-def test_the_sums_in_double_run_only_past_the_limit(risks, runs):
-    a, b, out = torch.randn(20, 300), torch.randn(300, 30), torch.zeros(20, 30)
-    portable.by_pointers(
-        a, b, out, split_fp32.IN_DOUBLE, in_double=True, gate=(torch.tensor(risks).int(), 10)
-    )
-    assert torch.equal(out, exact(a, b) * runs)
+@dataclass(eq=False)
+class Interpreted(Kernel):
+    """Reads its packed parameters as the compiled kernel would, and holds them to what that assumes."""
+
+    known: tuple = ()
+
+    def interpret(self, blocks, packed):
+        function, given = getattr(triton_kernels, self.name), dict(self.known)
+        words = iter(struct.unpack_from(f"{self.parameters}Q", packed))
+        for name in function.arg_names:
+            if isinstance(variable := given[name], triton_launches.Variable):
+                given[name] = word = next(words)
+                assert (word % 16 == 0) == variable.is_multiple_of_16, name
+                if dtype := ELEMENTS.get(variable.type):
+                    given[name] = torch.frombuffer((ctypes.c_char * 4).from_address(word), dtype=dtype)
+        assert list(words) == [0, 0]
+        function[(blocks,)](**given)
 
 
-def split(x):
-    largest, row_risks, risk = (torch.zeros(size, dtype=torch.int32) for size in (len(x), len(x), ()))
-    operand = split_fp32.SplitOperand(x, largest, row_risks, risk)
-    for stop in (5, 5, len(x), 3):  # as staging does: a row that was split twice would count its risk twice
-        operand.split_up_to(stop)
-    high, low = operand.parts.view(len(x), -1, 2, 32).double().unbind(2)
-    return (high + low).flatten(1) * 2.0 ** ((largest >> 23).clamp(14) - 141).double()[:, None], int(risk)
+@pytest.fixture
+def hopper(gpu, monkeypatch):
+    def interpreted(name, known):
+        count = 2 + sum(isinstance(value, triton_launches.Variable) for _, value in known)
+        return Interpreted("", name, 128, parameters=count, known=known)
+
+    monkeypatch.setattr(triton_launches, "_compiled", interpreted)
+    return gpu
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_the_parts_keep_22_bits_at_any_scale(transposed):
-    x = torch.randn(37, 600) * torch.logspace(-30, 30, 37)[:, None]
-    x[5] = 0
-    joined, risk = split(x.T.contiguous().T if transposed else x)
-    slack = 2**-22 * x.abs().double() + 2**-39 * x.abs().amax(1, keepdim=True).double()
-    assert ((joined[:, :600] - x).abs() <= slack).all() and not joined[:, 600:].any()
-    assert 2 * risk <= split_fp32.risk_limit(600)
+def error(c, a, b):
+    return ((c - a.double() @ b.double()).abs() / (a.double().abs() @ b.double().abs())).nan_to_num().max()
+
+
+def scaled(*shape):
+    return torch.randn(shape) * torch.logspace(-15, 15, shape[0])[:, None]
+
+
+OPERANDS = {
+    "rows and columns": lambda: (scaled(37, 600), scaled(21, 600).T),
+    "the other way round": lambda: (scaled(37, 75).T.contiguous().T, scaled(21, 75).T.contiguous()),
+    "slices": lambda: (scaled(38, 151)[1:, 1::2], scaled(22, 78)[1:, 3:].T),
+}
+
+
+@pytest.mark.parametrize("kind", OPERANDS)
+def test_fp32_is_one_plan_that_keeps_22_bits_at_any_scale(hopper, kind):
+    frame = torch.full((39, 23), 7.0)
+    for _ in range(2):  # the second time from the same plan, and on counters that have been used
+        a, b = OPERANDS[kind]()
+        a[5] = 0
+        split_fp32.multiply(a, b, out := frame[1:-1, 1:-1])
+        assert error(out, a, b) < 2**-22 and not torch.equal(out, exact(a, b))
+    assert hopper.launched == ["clear", *["find_largest", "split"] * 2, "matmul_single", "by_pointers"] * 2
+    assert out.fill_(7).numel() and frame.eq(7).all()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("gpu", ["python"], indirect=True)
 @pytest.mark.parametrize(
     ("values", "risk"),
     [([], 0), ([0] * 550, 550), ([1e-3] * 7, 7), ([1e-7] * 3, 147), ([torch.inf], 1024), ([torch.nan], 1024)],
 )
-def test_the_risk_is_the_worst_rows(values, risk):
-    x = torch.ones(9, 600)
-    x[6, 600 - len(values) :] = torch.tensor(values)
-    assert split(x)[1] == risk
+def test_the_risk_is_the_worst_rows(hopper, values, risk):
+    a, b, out = torch.ones(9, 600), torch.ones(600, 2), torch.empty(9, 2)
+    a[6, 600 - len(values) :] = torch.tensor(values)
+    b[:5, 1] = 1e-3
+    product = split_fp32.SplitProduct(a, b, 132)
+    scratch = [torch.ones(size, dtype=torch.uint8) for size in product.scratch]
+    for launch in (product.first, *product.block(slice(0, 9), slice(0, 2), out)):
+        launch.run(-1, [tensor.data_ptr() for tensor in (a, b, out, *scratch)])
+    assert scratch[-1].view(torch.int32)[:2].tolist() == [risk, 5]
+    torch.testing.assert_close(out, exact(a, b), equal_nan=True)
+
+
+@pytest.mark.parametrize("gpu", ["python"], indirect=True)
+@pytest.mark.parametrize("wide_from", [37, 20])
+def test_blocks_split_each_row_once_and_can_fall_back_midway(hopper, wide_from):
+    a, b, out = scaled(37, 75), scaled(21, 75).T, torch.empty(37, 21)
+    a[wide_from:] *= torch.logspace(-9, 0, 75)
+    block = split_fp32.in_blocks(a, b, 132)
+    blocks = [(slice(0, 5), slice(0, 9)), (slice(0, 5), slice(9, 21)), (slice(5, 37), slice(0, 21))]
+    for rows, columns in blocks:
+        block(rows, columns, out[rows, columns])
+    assert error(out, a, b) < 2**-22 and hopper.launched.count("split") == 4
+    in_double = [torch.equal(out[block], exact(a, b)[block]) for block in blocks]
+    assert in_double == [False, False, wide_from < 37]

@@ -36,9 +36,10 @@ class TensorMap(NamedTuple):
     slot: int
     matrix: Matrix
     box_rows: int
+    shift: int = 0
 
     def pack(self, values: Sequence[Any]) -> bytes:
-        return tensor_maps.encode(values[self.slot], self.matrix, self.box_rows)
+        return tensor_maps.encode(values[self.slot] + self.shift, self.matrix, self.box_rows)
 
 
 class Scalar(NamedTuple):
@@ -63,7 +64,7 @@ Part = bytes | Addresses | TensorMap | Scalar
 class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
-    parts: Sequence[Part]  # of the kernel's struct, in order
+    parts: Sequence[Part]  # of the kernel's struct or its parameters, in order
     shared_bytes: int = 0  # if not the kernel's own
 
     def pack(self, values: Sequence[Any]) -> bytes:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from array import array
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -41,6 +42,7 @@ class Kernel:
     shared_bytes: int = 0
     cooperative: bool = False  # its blocks wait for each other, so all must be on the card at once
     hopper_only: bool = False
+    parameters: int = 1  # if there are more, each is packed in 8 bytes
     _loaded: dict[int, tuple[int, int]] = field(default_factory=dict, repr=False)
 
     @property
@@ -86,16 +88,18 @@ class Kernel:
         function, context = self.loaded(device)
         driver = compiler.cupy().cuda.driver
         stream = current_stream(device)
-        pointer = ctypes.c_char_p(arguments)
+        start = ctypes.cast(ctypes.c_char_p(arguments), ctypes.c_void_p).value or 0
+        pointers = array("Q", range(start, start + 8 * self.parameters, 8))
+        address, _ = pointers.buffer_info()
         shape = (blocks, 1, 1, self.threads, 1, 1, shared_bytes or self.shared_bytes)
         current = driver.ctxGetCurrent()
         if current != context:
             driver.ctxSetCurrent(context)
         try:
             if self.cooperative:
-                driver.launchCooperativeKernel(function, *shape, stream, ctypes.addressof(pointer))
+                driver.launchCooperativeKernel(function, *shape, stream, address)
             else:
-                driver.launchKernel(function, *shape, stream, ctypes.addressof(pointer), 0)
+                driver.launchKernel(function, *shape, stream, address, 0)
         finally:
             if current and current != context:
                 driver.ctxSetCurrent(current)

@@ -87,9 +87,9 @@ class Pipeline:
         last = (max(0, -(-size // 8) * 8 - tile) for size, tile in ((m, tiling.rows), (n, tiling.columns)))
         self._sizes = struct.pack("10I24x", m, n, *last, down, across, band, steps, split_steps, works)
 
-    def parts(self, a: int, b: int) -> list[Part]:
+    def parts(self, a: int, b: int, a_shift: int = 0, b_shift: int = 0) -> list[Part]:
         """From the operands' slots."""
-        return [TensorMap(a, *self._a), TensorMap(b, *self._b), self._sizes]
+        return [TensorMap(a, *self._a, a_shift), TensorMap(b, *self._b, b_shift), self._sizes]
 
 
 class Slots(NamedTuple):

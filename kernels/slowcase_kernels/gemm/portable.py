@@ -60,38 +60,43 @@ def tile_for(out: torch.Tensor, tiles: Sequence[Tile] = POWERS_OF_TWO) -> Tile:
     )
 
 
-def on_device_of(tensor: torch.Tensor) -> Any:
+def _on_device_of(tensor: torch.Tensor) -> Any:
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
-def by_pointers(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor,
-    tile: Tile,
-    in_double: bool = False,
-    gate: tuple[torch.Tensor | None, int] = (None, 0),
-) -> None:
-    """For any strides and sizes."""
+def pointer_arguments(
+    sizes: tuple[int, int, int], strides: Sequence[int], tile: Tile, in_double: bool
+) -> tuple[dict[str, int], dict[str, Any]]:
+    """The kernel's sizes and strides, and its constants. `strides` are A's, B's and then C's."""
     import triton.language as tl
 
+    m, n, k = sizes
+    # Masked lanes reach up to a tile past the end.
+    spans = [(size + 256) * max(step, 1) for size, step in zip((m, k, k, n, m, n), strides, strict=True)]
+    reach = max(spans[0] + spans[1], spans[2] + spans[3], spans[4] + spans[5])
+    names = ("m", "n", "k", "a_m", "a_k", "b_k", "b_n", "c_m", "c_n")
+    return dict(zip(names, (*sizes, *strides), strict=True)), tile.constants() | {
+        "RAGGED": k % tile.depth > 0,
+        "SUM": tl.float64 if in_double else tl.float32,
+        "INDEX": tl.int32 if reach < 2**31 else tl.int64,
+        "num_warps": tile.warps,
+    }
+
+
+def by_pointers(
+    a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, tile: Tile, in_double: bool = False
+) -> None:
+    """For any strides and sizes."""
     from slowcase_kernels.gemm import triton_kernels
 
     (m, k), n = a.shape, b.shape[1]
-    # Masked lanes reach up to a tile past the end.
-    reach = max(
-        sum((size + 256) * max(step, 1) for size, step in zip(t.shape, t.stride(), strict=True))
-        for t in (a, b, out)
+    sizes, constants = pointer_arguments(
+        (m, n, k), (*a.stride(), *b.stride(), *out.stride()), tile, in_double
     )
-    with on_device_of(out):
+    stages = 2 if torch.version.hip else tile.stages(_card(out)[1], a.itemsize)
+    with _on_device_of(out):
         triton_kernels.by_pointers[(tile.covering(m, n),)](
-            *(a, b, out, m, n, k, *a.stride(), *b.stride(), *out.stride(), *gate),
-            **tile.constants(),
-            RAGGED=k % tile.depth > 0,
-            SUM=tl.float64 if in_double else tl.float32,
-            INDEX=tl.int32 if reach < 2**31 else tl.int64,
-            num_warps=tile.warps,
-            num_stages=2 if torch.version.hip else tile.stages(_card(out)[1], a.itemsize),
+            a, b, out, **sizes, risks=None, risk_limit=0, **constants, num_stages=stages
         )
 
 
@@ -106,7 +111,7 @@ def by_descriptors(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, tile: Ti
     for width in (tile.columns, tile.extra or tile.columns):
         blocks += [(b, tile.depth, width), (out, tile.rows, width)]
     descriptors = [TensorDescriptor.from_tensor(tensor, shape) for tensor, *shape in blocks]
-    with on_device_of(out):
+    with _on_device_of(out):
         triton_kernels.by_descriptors[(min(units, tile.covering(m, n)),)](
             *(*descriptors, m, n, k),
             **tile.constants(),

@@ -21,7 +21,7 @@ def sms_for(a: torch.Tensor, b: torch.Tensor) -> int | None:
 def _single(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, sms: int | None) -> None:
     if sms and split_fp32.suits(len(a), b.shape[1], len(b)):
         with suppress(torch.OutOfMemoryError):  # for the parts; the ways below need no scratch
-            split_fp32.multiply(a, b, out, sms)
+            split_fp32.multiply(a, b, out)
             return
     if torch.backends.cuda.matmul.fp32_precision != "tf32":
         torch_mm(a.detach(), b.detach(), out=out)
@@ -61,5 +61,5 @@ def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
 def in_blocks(a: torch.Tensor, b: torch.Tensor) -> staging.Block:
     sms = sms_for(a, b)
     if sms and a.dtype is torch.float32 and split_fp32.suits(len(a), b.shape[1], len(b)) and _has_triton():
-        return split_fp32.SplitProduct(a, b, sms)
+        return split_fp32.in_blocks(a, b, sms)
     return lambda rows, columns, out: multiply(a[rows], b[:, columns], out)

@@ -1,4 +1,4 @@
-// C = A B in fp32, from operands that parts.py has scaled and split in two fp16 parts. To the pipeline they
+// C = A B in fp32, from operands that triton_kernels.py has scaled and split in two fp16 parts. To the pipeline they
 // are fp16 matrices with twice the K: a stage holds 32 high parts, then their 32 low parts.
 
 #include "gemm/pipeline.cuh"
@@ -12,7 +12,7 @@ struct Arguments {
     int risk_limit;                 // past which another kernel does the work
 };
 
-// parts.py scaled by two to the power of minus this.
+// Its row was scaled by two to the power of minus this.
 DEVICE int exponent(int largest) { return max(largest >> 23, 14) - 141; }
 
 // In two steps, since the power itself may be out of range.

@@ -11,12 +11,16 @@ import struct
 
 import torch
 
-from slowcase_kernels.common.plans import Launch
+from slowcase_kernels.common.calls import Call, Operation
+from slowcase_kernels.common.plans import Addresses, Form, Launch, Plan
 from slowcase_kernels.common.tensor_maps import Matrix
-from slowcase_kernels.gemm import hopper, portable
+from slowcase_kernels.gemm import hopper, plans, portable, staging, triton_launches
 from slowcase_kernels.gemm.portable import Tile
-from slowcase_kernels.gemm.tiling import Tiling
+from slowcase_kernels.gemm.tiling import SHARED_BYTES, Tiling
+from slowcase_kernels.gemm.triton_launches import Pointer
 
+A, B, OUT, A_PARTS, B_PARTS, COUNTERS = range(6)  # the slots
+CLEARED = 1024  # counters, by one program
 MAX_DEPTH = 1 << 24  # risks are counted in 32 bits
 TILING = Tiling(rows=128, consumers=2, share="A", direct=True)
 IN_DOUBLE = Tile(128, 64, depth=16, warps=4)
@@ -32,63 +36,113 @@ def risk_limit(depth: int) -> int:
     return 3 * depth // 4
 
 
-def _take(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
-    """Slicing costs the host microseconds, for which the GPU waits."""
-    return tensor if rows.stop - rows.start == tensor.shape[0] else tensor[rows]
+def _counter(index: int) -> Pointer:
+    return Pointer(COUNTERS, "i32", 4 * index)
 
 
 class SplitOperand:
-    """A, or the transpose of B, with room for its parts. The other tensors start as zeros."""
+    """A, or the transpose of B. The counters hold both operands' risks, then each one's two for each row."""
 
-    def __init__(
-        self, whole: torch.Tensor, largest: torch.Tensor, row_risks: torch.Tensor, risk: torch.Tensor
-    ) -> None:
-        self.whole, self.largest, self.row_risks, self.risk = whole, largest, row_risks, risk
-        self.parts = whole.new_empty((len(whole), -(-whole.shape[1] // 32) * 64), dtype=torch.float16)
-        self._done = 0
+    def __init__(self, whole: torch.Tensor, slot: int, first_counter: int) -> None:
+        self._slot, self._offset, self._done = slot, whole.data_ptr() % 16, 0
+        (count, self.depth), self.strides = whole.shape, whole.stride()
+        self.pitch = -(-self.depth // 32) * 64  # of the parts, in elements
+        padded = -(-count // 4) * 4  # so that each array starts at a multiple of 16 bytes
+        self._largest, self._risks = first_counter, first_counter + padded
+        self.next_counter = first_counter + 2 * padded
 
-    def split_up_to(self, stop: int) -> None:
-        from slowcase_kernels.gemm import triton_kernels
+    def whole(self, row: int) -> Pointer:
+        return Pointer(self._slot, "fp32", 4 * row * self.strides[0], self._offset)
 
+    def parts(self, row: int) -> Pointer:
+        return Pointer(self._slot + A_PARTS, "fp16", 2 * row * self.pitch)
+
+    def largest(self, row: int) -> Pointer:
+        return _counter(self._largest + row)
+
+    def split_up_to(self, stop: int) -> list[Launch]:
         if stop <= self._done:
-            return
-        new, self._done = slice(self._done, stop), stop
-        x, largest, parts, risks = (
-            _take(tensor, new) for tensor in (self.whole, self.largest, self.parts, self.row_risks)
-        )
-        (count, depth), (rows, strip) = x.shape, STRIPS[x.stride(1) == 1]
-        grid = (-(-count // rows) * -(-depth // strip),)
-        source = (x, largest, count, depth, *x.stride())
-        with portable.on_device_of(x):
-            triton_kernels.find_largest[grid](*source, rows, strip)
-            triton_kernels.split[grid](*source, parts, parts.shape[1], risks, self.risk, rows, strip)
+            return []
+        start, self._done = self._done, stop
+        (x_row, x_k), (rows, strip) = self.strides, STRIPS[self.strides[1] == 1]
+        blocks = -(-(stop - start) // rows) * -(-self.depth // strip)
+        source: dict[str, Pointer | int] = {"x": self.whole(start), "largest": self.largest(start)}
+        source |= {"count": stop - start, "depth": self.depth, "x_row": x_row, "x_k": x_k}
+        results: dict[str, Pointer | int] = {"parts": self.parts(start), "pitch": self.pitch}
+        results |= {"row_risks": _counter(self._risks + start), "risk": _counter(self._slot)}
+        return [
+            triton_launches.launch("find_largest", blocks, source, ROWS=rows, DEPTH=strip),
+            triton_launches.launch("split", blocks, source | results, ROWS=rows, DEPTH=strip),
+        ]
 
 
 class SplitProduct:
-    """Computes blocks of A B. Each row of A and column of B is split once, when a block first reaches it."""
+    """Plans blocks of A B. Each row of A and column of B is split once, when a block first reaches it."""
 
     def __init__(self, a: torch.Tensor, b: torch.Tensor, sms: int) -> None:
-        m, n = len(a), b.shape[1]
-        zeros = a.new_zeros(2 * (m + n) + 2, dtype=torch.int32).split([m, n, m, n, 2])
-        self._risks, self._sms = zeros[4], sms
-        self._left = SplitOperand(a, zeros[0], zeros[2], self._risks[0])
-        self._right = SplitOperand(b.T, zeros[1], zeros[3], self._risks[1])
+        self._left = left = SplitOperand(a, A, first_counter=4)
+        self._right = right = SplitOperand(b.T, B, left.next_counter)
+        self._sms, self._limit = sms, risk_limit(len(b))
+        blocks = -(-right.next_counter // CLEARED)
+        self.scratch = [2 * len(a) * left.pitch, 2 * b.shape[1] * right.pitch, 4 * CLEARED * blocks]
+        self.first = triton_launches.launch("clear", blocks, {"counters": _counter(0)}, COUNT=CLEARED)
 
-    def __call__(self, rows: slice, columns: slice, out: torch.Tensor) -> None:
-        left, right = self._left, self._right
-        left.split_up_to(rows.stop)
-        right.split_up_to(columns.stop)
-        (m, n), pitch, limit = out.shape, left.parts.shape[1], risk_limit(left.whole.shape[1])
+    def block(self, rows: slice, columns: slice, out: torch.Tensor) -> list[Launch]:
+        launches = self._left.split_up_to(rows.stop) + self._right.split_up_to(columns.stop)
+        corner = rows.start, columns.start
+        return [*launches, self._from_parts(*corner, out), self._in_double(*corner, out)]
+
+    def _from_parts(self, row: int, column: int, out: torch.Tensor) -> Launch:
+        left, right, (m, n), pitch = self._left, self._right, out.shape, self._left.pitch
         operands = (hopper.Operand(Matrix(pitch, count, pitch), along_k=True) for count in (m, n))
         pipeline = hopper.Pipeline((m, n, pitch), next(operands), next(operands), TILING, self._sms)
-        scales = (_take(left.largest, rows).data_ptr(), _take(right.largest, columns).data_ptr())
-        rest = struct.pack("6Qi12x", out.data_ptr(), *out.stride(), *scales, self._risks.data_ptr(), limit)
-        parts = _take(left.parts, rows).data_ptr(), _take(right.parts, columns).data_ptr()
+        parts = pipeline.parts(A_PARTS, B_PARTS, left.parts(row).shift, right.parts(column).shift)
+        parts += [Addresses([OUT]), struct.pack("2Q", *out.stride())]
+        counters = left.largest(row), right.largest(column), _counter(0)
+        parts += [Addresses([COUNTERS], counter.shift) for counter in counters]
         kernel = hopper.kernel("single", TILING, torch.float16, (True, True), False)
-        Launch(kernel, pipeline.blocks, [*pipeline.parts(0, 1), rest]).run(out.get_device(), parts)
-        a, b = _take(left.whole, rows), _take(right.whole, columns).T
-        portable.by_pointers(a, b, out, IN_DOUBLE, in_double=True, gate=(self._risks, limit))
+        return Launch(kernel, pipeline.blocks, [*parts, struct.pack("i12x", self._limit)])
+
+    def _in_double(self, row: int, column: int, out: torch.Tensor) -> Launch:
+        """It ends at once unless the risks pass the limit."""
+        left, right, (m, n) = self._left, self._right, out.shape
+        strides = (*left.strides, *right.strides[::-1], *out.stride())
+        sizes, constants = portable.pointer_arguments((m, n, left.depth), strides, IN_DOUBLE, in_double=True)
+        matrices = {"a": left.whole(row), "b": right.whole(column)}
+        matrices["c"] = Pointer(OUT, "fp32", offset=out.data_ptr() % 16)
+        arguments = {**matrices, **sizes, "risks": _counter(0), "risk_limit": self._limit}
+        stages = IN_DOUBLE.stages(SHARED_BYTES, itemsize=4)
+        return triton_launches.launch(
+            "by_pointers", IN_DOUBLE.covering(m, n), arguments, **constants, num_stages=stages
+        )
 
 
-def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, sms: int) -> None:
-    SplitProduct(a, b, sms)(slice(0, len(a)), slice(0, b.shape[1]), out)
+def _plan(call: Call) -> Plan:
+    (a, b), out = call.operands, call.out
+    sms = plans.hopper_sms(a.get_device())
+    assert out is not None and sms
+    product = SplitProduct(a, b, sms)
+    launches = [product.first, *product.block(slice(0, len(a)), slice(0, b.shape[1]), out)]
+    return Plan(a.device, Form.of(out), launches, product.scratch)
+
+
+PRODUCT = Operation(_plan)
+
+
+def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    """On Hopper, into an `out` that overlaps nothing."""
+    if PRODUCT.run((a, b), 0, out, True) is None:  # as under a dispatch mode, where no plan is kept
+        _plan(Call((a, b), 0, out)).run((a, b), out)
+
+
+def in_blocks(a: torch.Tensor, b: torch.Tensor, sms: int) -> staging.Block:
+    product, device = SplitProduct(a, b, sms), a.get_device()
+    scratch = [a.new_empty(size, dtype=torch.uint8) for size in product.scratch]
+    product.first.run(device, [0] * COUNTERS + [scratch[-1].data_ptr()])
+
+    def block(rows: slice, columns: slice, out: torch.Tensor) -> None:
+        addresses = [tensor.data_ptr() for tensor in (a, b, out, *scratch)]
+        for launch in product.block(rows, columns, out):
+            launch.run(device, addresses)
+
+    return block

@@ -93,6 +93,11 @@ def by_descriptors(
 
 
 @triton.jit
+def clear(counters: tl.tensor, COUNT: tl.constexpr) -> None:
+    tl.store(counters + tl.program_id(0) * COUNT + tl.arange(0, COUNT), 0)
+
+
+@triton.jit
 def _strip(
     x: tl.tensor, count: tl.tensor, depth: tl.tensor, x_row: tl.tensor, x_k: tl.tensor,
     number: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr,

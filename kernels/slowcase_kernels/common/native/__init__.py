@@ -94,8 +94,8 @@ def _described(part: Part) -> tuple[str, bytes, list[int]]:
     match part:
         case Addresses(slots, shift):
             return "a", b"", [shift, *slots]
-        case TensorMap(slot, matrix, box_rows):
-            return "m", b"", [slot, *matrix, box_rows]
+        case TensorMap(slot, matrix, box_rows, shift):
+            return "m", b"", [slot, *matrix, box_rows, shift]
         case Scalar(slot, c_type, inverted):
             return SCALAR_FORMATS[c_type][0], b"", [slot, inverted]
     return "b", part, []

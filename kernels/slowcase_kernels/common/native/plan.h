@@ -38,8 +38,8 @@ struct Part {
             constexpr int UINT16 = 1, SWIZZLE_128B = 3;
             const uint64_t sizes[] = {uint64_t(numbers[1]), uint64_t(numbers[2])}, pitch = 2 * numbers[3];
             const unsigned box[] = {64, unsigned(numbers[4])}, steps[] = {1, 1};
-            check(driver.encode(to, UINT16, 2, addresses[numbers[0]], sizes, &pitch, box, steps, 0, SWIZZLE_128B, 0, 0),
-                  "describing a matrix");
+            char* const address = addresses[numbers[0]] + numbers[5];
+            check(driver.encode(to, UINT16, 2, address, sizes, &pitch, box, steps, 0, SWIZZLE_128B, 0, 0), "describing a matrix");
             return to + 128;
         }
         const c10::Scalar& number = operands[numbers[0]].number;
@@ -92,12 +92,14 @@ struct Plan {
         void* stream;
         check(driver.get_stream(device.index(), &stream), "asking for the stream");
         const InContext context(launches[0].context);
+        alignas(128) char arguments[32 << 10];  // all that a launch can take
+        void* parameters[32];                   // the driver reads as many as the kernel has
+        for (size_t i = 0; i < std::size(parameters); i++) parameters[i] = arguments + 8 * i;
         for (const Launch& launch : launches) {
-            alignas(128) char arguments[32 << 10];  // all that a launch can take
-            char *start = arguments, *end = arguments;
+            char* end = arguments;
             for (const Part& part : launch.parts) end = part.write(end, operands, addresses);
             check(driver.launch((void*)launch.function, launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes,
-                                stream, (void**)&start, nullptr),
+                                stream, parameters, nullptr),
                   "a launch");
         }
         return result;

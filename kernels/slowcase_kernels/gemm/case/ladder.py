@@ -49,9 +49,9 @@ def in_double(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def split(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """At every size. The public function leaves small products to cuBLAS."""
-    if not (sms := plans.hopper_sms(a.get_device())):
+    if not plans.hopper_sms(a.get_device()):
         raise NotImplementedError("the split kernel needs Hopper")
-    split_fp32.multiply(a, b, out := a.new_empty(len(a), b.shape[1]), sms)
+    split_fp32.multiply(a, b, out := a.new_empty(len(a), b.shape[1]))
     return out
 
 

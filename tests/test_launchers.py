@@ -126,8 +126,8 @@ def test_tracers_and_transforms_see_torchs_operators(gpu):
         assert other(x + 10).tolist() == [121, 144, 169]
     with FakeTensorMode() as mode:
         assert f(mode.from_tensor(x)).shape == (3,)
-    assert torch.autograd.grad(f(x.requires_grad_()).sum(), x)[0].tolist() == [2, 4, 6]
     assert gpu.launched == ["transform"]
+    assert torch.autograd.grad(f(x.requires_grad_()).sum(), x)[0].tolist() == [2, 4, 6]
 
 
 def test_torch_compile_takes_a_whole_expression():

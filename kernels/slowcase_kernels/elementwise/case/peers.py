@@ -57,6 +57,7 @@ def build(type_name: str, arch: str) -> Path:
     c_type = {"int128": "__int128"}.get(type_name, type_name if floating else f"{type_name}_t")
     flags = ["-O3", "-std=c++17", f"-arch={arch}", "-Xcompiler=-fPIC"]
     flags += [f"-DELEMENT={c_type}", f"-DFLOATING={int(floating)}"]
+    version += os.environ.get("NVCC_PREPEND_FLAGS", "")  # nvcc reads it, and it can name other headers
     return shared_library([nvcc, *flags], read_source("elementwise/case/peers.cu"), ".cu", version)
 
 

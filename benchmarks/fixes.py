@@ -1,7 +1,7 @@
 """The fixes in real programs: `python benchmarks/fixes.py RESULT.json [PART...] [MODEL...]`. Needs a GPU.
 
-The parts are host, shapes, strided, linear, patch, compile and sustained. Each adds its rows to the file.
-The last two take minutes each.
+The parts are host, shapes, strided, linear, patch and compile. Each adds its rows to the file.
+The last takes minutes.
 """
 
 import itertools
@@ -33,7 +33,6 @@ from slowcase_kernels.common.plans import Form
 Call = Callable[[], Any]
 PROGRAMS = models.MODELS | models.HOST_BOUND
 DEVICE, ROUNDS, LEAST_STRIDED_BYTES = "cuda", 9, 32_000_000
-SQUARES = {"float16": range(256, 4097, 128), "float32": range(4096, 8193, 4096)}
 EXPRESSIONS = {"add": "a + b", "sub": "a - b", "mul": "a * b", "div": "a / b", "neg": "-a"}
 
 
@@ -219,17 +218,6 @@ def whole_model(model: str, compiles: bool) -> Row:
     return in_turns(calls, repeats=2, waits=True) | {"first_four_calls_s": once_s, "taken_in_a_step": taken}
 
 
-def sustained(dtype: str) -> Row:
-    raced = sc.race(
-        {"cuBLAS": torch.mm, "matmul": matmul},
-        lambda n: tuple(torch.randn(n, n, dtype=getattr(torch, dtype), device=DEVICE) for _ in "ab"),
-        {"n": SQUARES[dtype]},
-        load="sustained",
-    )
-    by_size = raced.speedups("matmul", "cuBLAS").ratio
-    return {"speedup": str(raced.speedup("matmul", over="cuBLAS")), "by_size": by_size.to_dict()}
-
-
 def main(path: Path, *words: str) -> int:
     native.wait()
     named = [word for word in words if word in PROGRAMS]
@@ -244,7 +232,6 @@ def main(path: Path, *words: str) -> int:
         "linear": {model: partial(linear_layers, model) for model in large},
         "patch": {model: partial(whole_model, model, compiles=False) for model in all_models},
         "compile": {model: partial(whole_model, model, compiles=True) for model in all_models},
-        "sustained": {dtype: partial(sustained, dtype) for dtype in SQUARES},
     }
     return parts.run(path, every, words)
 

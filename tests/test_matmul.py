@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import slowcase as sc
 from slowcase.gpu import pointers
 from slowcase_kernels import matmul
-from slowcase_kernels.gemm import costs, hopper, products, split_fp32, staging
+from slowcase_kernels.common.calls import Call
+from slowcase_kernels.gemm import costs, hopper, plans, products, split_fp32, staging
 from slowcase_kernels.gemm.case import ladder, placement
 from slowcase_kernels.gemm.portable import Tile
 from slowcase_kernels.gemm.tiling import SHARED_BYTES, Tiling
@@ -84,6 +85,18 @@ def test_what_bulk_copies_cannot_read_is_copied_to_what_they_can(make, along_k, 
     assert len(gpu.launched) == 1 + (along_k is None)
 
 
+@pytest.mark.parametrize(
+    ("joined", "launched"), [(False, ["matmul_half", "matmul_reduce"]), (True, ["matmul_half"])]
+)
+def test_a_cluster_sums_its_splits_with_no_second_launch(joined, launched, gpu):
+    a, b = torch.randint(-2, 3, (8, 640)).half(), torch.randint(-2, 3, (640, 192)).half()
+    plan = plans.plan(Call((a, b), plans.PLAIN, None), Tiling(16, 1, splits=8, joined=joined))
+    assert torch.equal(plan.run((a, b), None), a @ b)
+    assert (gpu.launched, bool(plan.scratch)) == (launched, not joined)
+    assert plan.launches[0].blocks == 3 * 5  # ten steps of K make five splits, not eight
+    assert f"#define JOINED {5 if joined else 1}\n" in plan.launches[0].kernel.prelude
+
+
 @linux_only
 @pytest.mark.parametrize(
     ("stem", "tiling", "dtype", "along_k", "products"),
@@ -92,6 +105,8 @@ def test_what_bulk_copies_cannot_read_is_copied_to_what_they_can(make, along_k, 
         ("half", Tiling(256, 2, share="A"), torch.bfloat16, (False, True), 4),
         ("half", Tiling(208, 2, 2, share="B"), torch.float16, (True, True), 8),
         ("half", Tiling(192, 3), torch.float16, (False, False), 4),
+        ("half", Tiling(16, 1, splits=8, direct=True), torch.bfloat16, (True, True), 4),
+        ("half", Tiling(128, 2, splits=3, direct=True), torch.float16, (True, False), 4),
         ("single", split_fp32.TILING, torch.float16, (True, True), 6),
     ],
 )

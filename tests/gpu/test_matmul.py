@@ -8,6 +8,8 @@ from emulated_gpu import forget_plans
 from slowcase.gpu import tracer
 from slowcase_kernels import linear, matmul
 from slowcase_kernels.gemm import costs, products
+from slowcase_kernels.gemm.case import peers
+from slowcase_kernels.gemm.tiling import Tiling
 
 pytestmark = pytest.mark.usefixtures("launcher_on_a_gpu")
 HALVES = [torch.float16, torch.bfloat16]
@@ -74,6 +76,28 @@ def test_tilings_that_the_model_might_pick(seed, monkeypatch):
             whole_numbers(712, 3000, torch.float16, layouts[1]),
         )
         assert torch.equal(matmul(a, b), exact(a, b)), (cut, layouts)
+
+
+@on_hopper
+@pytest.mark.parametrize(("rows", "consumers", "splits"), [(16, 1, 8), (48, 2, 3), (128, 2, 2)])
+def test_splits_that_a_cluster_sums(rows, consumers, splits, monkeypatch):
+    monkeypatch.setattr(costs, "choose", lambda *_: Tiling(rows, consumers, splits=splits, joined=True))
+    forget_plans()
+    x, weight, bias = (
+        whole_numbers(*shape, torch.float16) for shape in ((101, 1000), (1001, 1000), (1, 1001))
+    )
+    assert torch.equal(linear(x, weight, bias[0]), (x.double() @ weight.double().T + bias).half())
+    assert kernels_of(lambda: linear(x, weight, bias[0])) == ["matmul_half"]
+
+
+@pytest.mark.parametrize("peer", [peers.tuned_cublas, peers.deep_gemm])
+@pytest.mark.parametrize("layout", ["plain", "transposed"])
+def test_the_peers_multiply(peer, layout):
+    a, b = whole_numbers(40, 128, torch.bfloat16), whole_numbers(128, 256, torch.bfloat16, layout)
+    try:
+        assert torch.equal(peer(a, b), exact(a, b))
+    except NotImplementedError as error:
+        pytest.skip(str(error))
 
 
 @pytest.mark.parametrize("dtype", HALVES)

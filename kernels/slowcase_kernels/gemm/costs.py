@@ -62,7 +62,7 @@ def cost(tiling: Tiling, product: Product, sms: int) -> float:
     return 2.2 + _slowest(on_chip, in_memory) + (0.25 if tiling.share else 0) + summing
 
 
-def choose(product: Product, sms: int) -> Tiling:
+def suitable(product: Product) -> list[Tiling]:
     m, n, k = product[:3]
     options = [t for t in candidates(product.a_along_k) if t.rows < m + 64 and t.columns < n + 64]
     if m * n <= FEW_RESULTS and k >= 1024:
@@ -71,4 +71,8 @@ def choose(product: Product, sms: int) -> Tiling:
         plain = [t for t in options if not t.share and t.columns <= 128 and t.rows.bit_count() <= 2]
         split = [t._replace(splits=count) for t in plain for count in counts]
         options = options + split if least == 1 else split
-    return min(options, key=lambda tiling: cost(tiling, product, sms))
+    return options
+
+
+def choose(product: Product, sms: int) -> Tiling:
+    return min(suitable(product), key=lambda tiling: cost(tiling, product, sms))

@@ -19,7 +19,7 @@ struct Arguments {
 // A thread's sums in a slab lie in two columns, eight apart.
 DEVICE u32 biases_of(const Arguments& args, const Work& work, u32 slab) {
     const u32 column = first_column(work, slab), last = args.problem.n - 1;
-    return PARTIAL && work.split ? 0 : args.bias[min(column, last)] | (u32)args.bias[min(column + 8, last)] << 16;
+    return (PARTIAL || JOINED > 1) && work.split ? 0 : args.bias[min(column, last)] | (u32)args.bias[min(column + 8, last)] << 16;
 }
 
 DEVICE void store_in_bulk(const Arguments& args, const Work& work, u32 slab, const Sums& sums, u32 buffers, u32& turn) {
@@ -48,6 +48,31 @@ DEVICE void store_directly(const Arguments& args, const Work& work, u32 slab, co
     if (PARTIAL) store_one_by_one(problem, work, slab, partials, problem.n, 1, [&](u32 i) { return sums[i]; });
     else store_one_by_one(problem, work, slab, (u16*)args.out, args.row_stride, args.column_stride,
                           [&](u32 i) { return rounded_pair(sums[i], 0); });
+}
+
+// The cluster's blocks swap sums through their stages, which are spent. Each adds up some rows, eight at a time.
+DEVICE void store_joined(const Arguments& args, const Work& work, u32 slab, const Sums& sums, u32 stages) {
+    constexpr u32 GROUP_BYTES = 16 * 128 * CONSUMERS;
+    static_assert(JOINED == 1 || (SLABS == 1 && CLUSTER == 1 && ROWS / 8 * GROUP_BYTES <= STAGES * STAGE_BYTES));
+    const u32 own = stages + 16 * threadIdx.x;
+    sync_consumers();
+#pragma unroll
+    for (u32 group = 0; group < ROWS / 8; group++) store_four(own + group * GROUP_BYTES, sums + 4 * group);
+    share_with_cluster();
+    for (u32 group = work.split; group < ROWS / 8; group += JOINED) {
+        float parts[JOINED][4];
+#pragma unroll
+        for (u32 rank = 0; rank < JOINED; rank++) load_four_from_block(parts[rank], own + group * GROUP_BYTES, rank);
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) {
+            float sum = 0;
+            for (const auto& part : parts) sum += part[i];
+            const u32 row = row_of(work, 4 * group + i), column = column_of(work, slab, i);
+            u16* const address = (u16*)args.out + row * args.row_stride + column * args.column_stride;
+            if (row < args.problem.m && column < args.problem.n) *address = rounded_pair(sum, 0);
+        }
+    }
+    share_with_cluster();  // a block's memory must outlive the others' loads
 }
 
 KERNEL matmul_half(const __grid_constant__ Arguments args) {
@@ -80,6 +105,7 @@ KERNEL matmul_half(const __grid_constant__ Arguments args) {
 #pragma unroll
             for (u32 j = 0; BIASED && j < ROWS / 2; j++) sums[i][j] += widened(biases[i] >> j / 2 % 2 * 16);
             if constexpr (BUFFERS > 0) store_in_bulk(args, work, consumer * SLABS + i, sums[i], buffers, turn);
+            else if constexpr (JOINED > 1) store_joined(args, work, consumer, sums[i], stage.memory);
             else store_directly(args, work, consumer * SLABS + i, sums[i]);
         }
     };

@@ -31,6 +31,8 @@ DEVICE void arrive_in_block(u32 barrier, u32 rank) {
 
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void share_with_cluster() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory"); }
+DEVICE void sync_consumers() { asm volatile("bar.sync 4, %0;" ::"n"(128 * CONSUMERS) : "memory"); }
 DEVICE void sync_warpgroup(u32 group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 DEVICE void show_to_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
@@ -77,6 +79,16 @@ DEVICE void store_transposed(u32 row, const float* s) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                  "r"(rounded_pair(s[0], s[1])), "r"(rounded_pair(s[2], s[3])), "r"(rounded_pair(s[4], s[5])),
                  "r"(rounded_pair(s[6], s[7])) : "memory");
+}
+
+DEVICE void store_four(u32 address, const float* s) {
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(s[0]), "f"(s[1]), "f"(s[2]), "f"(s[3]) : "memory");
+}
+
+DEVICE void load_four_from_block(float* s, u32 address, u32 rank) {
+    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
+                 "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
+                 : "=f"(s[0]), "=f"(s[1]), "=f"(s[2]), "=f"(s[3]) : "r"(address), "r"(rank) : "memory");
 }
 
 // Sixteen of a box's 64 values of K. Its rows are 128 bytes, swizzled; 64 of them make a slab.

@@ -42,6 +42,7 @@ def kernel(
     partial: bool,
     biased: bool = False,
 ) -> Kernel:
+    """The tiling's splits are those that the kernel itself adds up."""
     sums = range(tiling.rows // 2)
     prelude = defines(
         TYPE=TYPES[dtype],
@@ -59,6 +60,7 @@ def kernel(
         PIECE_ROWS=f"{tiling.buffers.rows}u",
         BOX_ROWS=tiling.box_rows,
         PARTIAL=partial,
+        JOINED=tiling.splits,
         BIASED=biased,
     )
     threads, shared = 128 * (tiling.consumers + 1), tiling.shared_bytes
@@ -82,7 +84,7 @@ class Pipeline:
         split_steps = -(-steps // tiling.splits)
         self.splits = -(-steps // split_steps)
         works = down * across * self.splits
-        self.blocks = tiling.cluster * min(works, sms // tiling.cluster)
+        self.blocks = works if tiling.joined else tiling.cluster * min(works, sms // tiling.cluster)
         band = min(down, BAND_ROWS // (tiling.rows << (tiling.share == "B")))
         last = (max(0, -(-size // 8) * 8 - tile) for size, tile in ((m, tiling.rows), (n, tiling.columns)))
         self._sizes = struct.pack("10I24x", m, n, *last, down, across, band, steps, split_steps, works)
@@ -116,11 +118,12 @@ class HalfProduct:
         self._shape, self._dtype, self._biased = sizes[:2], dtype, biased
         self._pipeline = Pipeline(sizes, *operands, tiling, sms)
         splits = self._pipeline.splits
-        self.scratch = [4 * splits * sizes[0] * sizes[1]] if splits > 1 else []  # for the partial sums
-        tiling = tiling._replace(direct=splits > 1 or not out)
+        partial = splits > 1 and not tiling.joined
+        self.scratch = [4 * splits * sizes[0] * sizes[1]] if partial else []
+        tiling = tiling._replace(direct=splits > 1 or not out, splits=1 if partial else splits)
         self._out = (out, tiling.box_rows) if out and not tiling.direct else None
         along_k = operands[0].along_k, operands[1].along_k
-        self._kernel = kernel("half", tiling._replace(splits=1), dtype, along_k, splits > 1, biased)
+        self._kernel = kernel("half", tiling, dtype, along_k, partial, biased)
 
     def launches(self, slots: Slots, out_strides: Sequence[int]) -> list[Launch]:
         pipeline, strides = self._pipeline, struct.pack("2Q", *out_strides)

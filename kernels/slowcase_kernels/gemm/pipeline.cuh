@@ -5,6 +5,7 @@
 //   STAGES    in the ring, each 64 deep in K
 //   SHARE_A   blocks work in pairs side by side, and each fetches half of A for both
 //   SHARE_B   or one above the other, likewise for B
+//   JOINED    if over 1, a cluster of so many blocks takes one tile, and each block one split of K
 
 #include "gemm/hopper.cuh"
 
@@ -100,7 +101,7 @@ DEVICE void run_pipeline(const Problem& problem, Consume consume, Finish finish)
         publish_barriers();
     }
     // Its divisions take a while, so the producer does them while the barriers are being set up.
-    Work work(problem, blockIdx.x / CLUSTER);
+    Work work(problem, blockIdx.x % JOINED * (gridDim.x / JOINED) + blockIdx.x / (JOINED * CLUSTER));
     if (warp == 4 * CONSUMERS) asm volatile("" ::"r"(work.row), "r"(work.column), "r"(work.steps));
     if (CLUSTER > 1) sync_cluster();
     else __syncthreads();
@@ -121,11 +122,14 @@ DEVICE u32 first_column(const Work& work, u32 slab) {
     return work.column + 64 * slab + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
 }
 
+// The place in C of a thread's sum number `i`.
+DEVICE u32 row_of(const Work& work, u32 i) { return work.row + threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2; }
+DEVICE u32 column_of(const Work& work, u32 slab, u32 i) { return first_column(work, slab) + i / 2 % 2 * 8; }
+
 // Calls `use(i, row, column)` with the place in C of each of a thread's sums, even if that is outside.
 template <class Use> DEVICE void each_place(const Work& work, u32 slab, Use use) {
-    const u32 top = work.row + threadIdx.x % 4 * 2, left = first_column(work, slab);
 #pragma unroll
-    for (u32 i = 0; i < ROWS / 2; i++) use(i, top + i / 4 * 8 + i % 2, left + i / 2 % 2 * 8);
+    for (u32 i = 0; i < ROWS / 2; i++) use(i, row_of(work, i), column_of(work, slab, i));
 }
 
 template <class T, class Convert>
@@ -136,8 +140,8 @@ DEVICE void store_one_by_one(const Problem& problem, const Work& work, u32 slab,
     });
 }
 
-#if SHARE_A || SHARE_B
-#define KERNEL extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(THREADS, 1)
+#if SHARE_A || SHARE_B || JOINED > 1
+#define KERNEL extern "C" __global__ void __cluster_dims__(JOINED * CLUSTER) __launch_bounds__(THREADS, 1)
 #else
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #endif

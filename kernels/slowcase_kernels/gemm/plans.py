@@ -73,7 +73,8 @@ def _fits(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torc
     return max(a.numel() // a.shape[-1], *b.shape) <= MAX_EXTENT
 
 
-def plan(call: Call) -> Answer:
+def plan(call: Call, tiling: Tiling | None = None) -> Answer:
+    """With the cost model's tiling, unless one is given."""
     operands, option, out, can_wait = call
     dtypes = {getattr(tensor, "dtype", None) for tensor in (*operands, operands[0] if out is None else out)}
     a, b, bias = operands[0], operands[1], operands[2] if len(operands) > 2 else None
@@ -97,7 +98,9 @@ def plan(call: Call) -> Answer:
     form = Form.of(torch.empty(*a.shape[:-1], n, dtype=a.dtype, device="meta") if out is None else out)
     steps = (n, 1) if out is None else out.stride()
     is_aligned = n % 8 == 0 and (out is None or out.data_ptr() % 16 == 0)
-    tiling = _tiling(costs.Product(m, n, k, left.matrix.pitch, right.matrix.pitch, left.along_k), sms)
+    tiling = tiling or _tiling(
+        costs.Product(m, n, k, left.matrix.pitch, right.matrix.pitch, left.along_k), sms
+    )
     rows = as_rows((m, n), steps) if is_aligned else None
     product = HalfProduct((m, n, k), (left, right), rows, a.dtype, tiling, sms, biased=bias is not None)
     launches += product.launches(Slots(slots[0], slots[1], 2, result, result + 1 + len(scratch)), steps)

@@ -108,9 +108,9 @@ class SplitProduct:
         left, right, (m, n) = self._left, self._right, out.shape
         strides = (*left.strides, *right.strides[::-1], *out.stride())
         sizes, constants = portable.pointer_arguments((m, n, left.depth), strides, IN_DOUBLE, in_double=True)
-        matrices = {"a": left.whole(row), "b": right.whole(column)}
-        matrices["c"] = Pointer(OUT, "fp32", offset=out.data_ptr() % 16)
-        arguments = {**matrices, **sizes, "risks": _counter(0), "risk_limit": self._limit}
+        arguments: dict[str, Pointer | int] = {"a": left.whole(row), "b": right.whole(column)}
+        arguments["c"] = Pointer(OUT, "fp32", offset=out.data_ptr() % 16)
+        arguments |= sizes | {"risks": _counter(0), "risk_limit": self._limit}
         stages = IN_DOUBLE.stages(SHARED_BYTES, itemsize=4)
         return triton_launches.launch(
             "by_pointers", IN_DOUBLE.covering(m, n), arguments, **constants, num_stages=stages

@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     share: str = ""  # the operand that pairs of blocks fetch together: "A", "B" or none
     splits: int = 1
     direct: bool = False  # threads store the result themselves
+    joined: bool = False  # one cluster adds up a tile's splits: at most 8, of one slab, sharing nothing
 
     @property
     def columns(self) -> int:

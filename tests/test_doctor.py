@@ -14,7 +14,7 @@ from slowcase.gpu import cards, tracer
 from slowcase.lab import abilities, doctor
 from slowcase.profiling.watching import Watch
 from slowcase_kernels.common import compiler
-from slowcase_kernels.gemm import products
+from slowcase_kernels.gemm import plans, products
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
@@ -132,7 +132,7 @@ def test_without_a_c_compiler_matmul_is_torchs_and_says_so(dtype, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setattr(compiler, "triton_lacks", compiler.triton_lacks.__wrapped__)
     monkeypatch.setattr(products, "_has_triton", products._has_triton.__wrapped__)
-    monkeypatch.setattr(products, "hopper_sms", lambda device: None)
+    monkeypatch.setattr(plans, "hopper_sms", lambda device: None)
     a, b, out = torch.randn(3, 8, 8).to(dtype).unbind()
     with pytest.warns(UserWarning, match="hands some products to torch: Triton needs a C compiler"):
         products.multiply(a, b, out)

@@ -1,5 +1,6 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from emulated_gpu import forget_plans
 
 from slowcase.gpu import tracer
 from slowcase_kernels import linear, matmul
-from slowcase_kernels.gemm import costs, products
+from slowcase_kernels.gemm import costs, plans
 from slowcase_kernels.gemm.case import peers
 from slowcase_kernels.gemm.tiling import Tiling
 
@@ -36,6 +37,10 @@ def whole_numbers(rows, columns, dtype, layout="plain"):
 
 def exact(a, b):
     return (a.double() @ b.double()).to(a.dtype)
+
+
+def hide_hopper(monkeypatch):
+    monkeypatch.setattr(plans, "hopper_sms", cache(lambda device: None))
 
 
 def kernels_of(call):
@@ -115,7 +120,7 @@ def test_past_two_to_the_31_elements(hopper, monkeypatch):
     if torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() < 16 << 30:
         pytest.skip("needs 16 GiB of GPU memory")
     if not hopper:
-        monkeypatch.setattr(products, "hopper_sms", lambda device: None)
+        hide_hopper(monkeypatch)
     a, b = (
         torch.empty(2**25 + 9, 64, dtype=torch.float16, device="cuda").random_(4),
         whole_numbers(64, 64, torch.float16),
@@ -125,7 +130,7 @@ def test_past_two_to_the_31_elements(hopper, monkeypatch):
 
 
 def test_other_cards_get_the_triton_kernel(monkeypatch):
-    monkeypatch.setattr(products, "hopper_sms", lambda device: None)
+    hide_hopper(monkeypatch)
     a, b = (
         whole_numbers(301, 77, torch.bfloat16, "transposed"),
         whole_numbers(77, 500, torch.bfloat16, "offset"),

@@ -105,7 +105,7 @@ def built(command: Sequence[str], source: str, suffix: str, version: str, ending
         done = subprocess.run([*command, file, "-o", path], capture_output=True, text=True)
         if done.returncode:
             lines = done.stderr.replace(str(file), f"source{suffix}").splitlines() or ["it says nothing"]
-            cause = next((line for line in lines if re.search("error|fatal", line)), lines[0])
+            cause = next((line for line in lines if re.search("error|fatal|cannot find", line)), lines[0])
             raise NotImplementedError(f"{Path(command[0]).name} failed: {cause[:300]}")
 
     return cached_file(f"{version}{command}{source}", ending, build)

@@ -7,15 +7,15 @@ from functools import cache
 import torch
 
 from slowcase_kernels.common import compiler
-from slowcase_kernels.gemm import portable, split_fp32, staging
-from slowcase_kernels.gemm.plans import MAX_EXTENT, PLAIN, PRODUCT, hopper_sms
+from slowcase_kernels.gemm import plans, portable, split_fp32, staging
+from slowcase_kernels.gemm.plans import MAX_EXTENT, PLAIN, PRODUCT
 
 torch_mm = torch.mm  # a program may put ours in its place
 
 
 def sms_for(a: torch.Tensor, b: torch.Tensor) -> int | None:
     """None where the Hopper kernels cannot run."""
-    return hopper_sms(a.get_device()) if max(*a.shape, b.shape[1]) <= MAX_EXTENT else None
+    return plans.hopper_sms(a.get_device()) if max(*a.shape, b.shape[1]) <= MAX_EXTENT else None
 
 
 def _single(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, sms: int | None) -> None:

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from slowcase_kernels.common import disk_cache
+from slowcase_kernels.common import compiler, disk_cache
 
 
 @pytest.fixture
@@ -39,3 +39,8 @@ def test_a_full_disk_is_done_without(fetch, tmp_path, monkeypatch):
 
     monkeypatch.setattr(shutil, "copy", copy)
     assert not fetch()[0].is_relative_to(tmp_path)
+
+
+def test_a_failed_link_names_the_missing_library():
+    with pytest.raises(NotImplementedError, match="absent_library"):
+        compiler.built(["c++", "-labsent_library"], "int main() {}", ".cpp", "", "")

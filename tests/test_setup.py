@@ -100,3 +100,14 @@ def test_an_unknown_cuda_is_refused(monkeypatch):
     monkeypatch.setenv("SLOWCASE_CUDA", "12.8")
     with pytest.raises(SystemExit, match="or 13, not"):
         script["wanted_cuda"](None)
+
+
+def test_an_environment_that_another_python_made_gets_this_one(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python").symlink_to("/bin/true")
+    stand_ins = {"VENV": tmp_path, "PYTHON": tmp_path / "bin/python", "pip": lambda *_, **__: True}
+    for name, value in stand_ins.items():
+        monkeypatch.setitem(script["set_up"].__globals__, name, value)
+    script["set_up"]("run", slurm=False)
+    version = subprocess.check_output([tmp_path / "bin/python", "-c", "import sys; print(sys.version)"])
+    assert version.decode().strip() == sys.version

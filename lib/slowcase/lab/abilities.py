@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from slowcase.assembly import nvidia
+from slowcase.casebook import catalog
 from slowcase.errors import UsageError, first_line, unknown
 from slowcase.gpu import cards, machine, torch_internals, tracer
 
@@ -31,6 +32,8 @@ def install_extra() -> str:
     """Into this environment, and the one that suits its torch: two builds of CuPy would clash."""
     extra = "rocm" if torch.version.hip else f"cuda{(torch.version.cuda or '13')[:2]}"
     python = ".venv/bin/python" if sys.prefix.endswith(".venv") else "python"  # no path goes on a page
+    if catalog.INSTALLED:
+        return f"run {python} -m pip install 'slowcase[{extra}]'"
     return f"in the clone, run {python} -m pip install -e '.[{extra}]'"
 
 

@@ -123,7 +123,7 @@ def summarize(name: str, run: Run, seconds: float, warnings: list[str]) -> Summa
     if run.journal.finding and answer:
         prose = (markup.markdown(f"**{part.title()}.** {text}") for part, text in run.journal.finding.items())
         answer = "".join(
-            [*prose, *map(str, BeautifulSoup(answer, "html.parser").select("figure, img", limit=1))]
+            [*prose, *map(str, BeautifulSoup(answer, "html.parser").find_all(["figure", "img"], limit=1))]
         )
     title = notebooks.title(run.notebook) or name
     told |= {"answer": answer, "sections": _sections_of_claims(run)}

@@ -193,6 +193,7 @@ def test_on_a_cpu_it_finds_unequal_precision_and_writes_a_comment():
     contenders = {"careful": careful, "rough | @all": lambda x: x.sqrt().bfloat16().float()}
     result = sc.race(contenders, lambda: torch.rand(20_000), tolerance=0.02, budget=0.05)
     assert result.explain().causes[0].kind == "unequal precision"
+    assert repr(result.explain()) == repr(result.explain())
     comment = result.markdown()
     assert all(
         part in comment
@@ -235,6 +236,16 @@ def test_the_case_with_the_clearest_gap_is_explained_and_not_the_noisiest():
 
     cases = [case("noisy", [900, 950, 5000, 6000, 7000, 9000]), case("clear", [2000] * 6)]
     assert "kind=clear" in Result(cases, investigate=lambda *_: None).explain().headline
+
+
+@pytest.mark.parametrize(
+    ("slow", "ending"),
+    [([1020, 1100] * 3, "too small a loss to explain."), ([990, 1100] * 3, "no clear loss.")],
+)
+def test_a_loss_that_the_speedup_calls_clear_is_not_called_unclear(slow, ending):
+    times = {"slow": slow, "fast": [1000] * 6}
+    timed = {who: Entry(timer="wall", time_ns=ns, host_ns=ns, end_to_end_ns=ns) for who, ns in times.items()}
+    assert explain(Case({}, timed, "cold"), ("slow", "fast"), None).headline.endswith(ending)
 
 
 @pytest.mark.parametrize("name", TRIALS)

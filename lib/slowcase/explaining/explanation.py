@@ -80,7 +80,12 @@ def _against_the_rival(case: Case, slow: Side, fast: Side, limits: dict[str, int
         headline += f" end to end ({in_kernel_time:.2f} in kernel time)"
     if (on_gpu or whole.low > LEAST_END_TO_END_GAP) if by_kernel else gap.on_host:
         return gap, f"{headline}.", True
-    ending = "so it is the faster one" if main.high < 1 / LEAST_GAP else "which is no clear loss"
+    if main.high < 1 / LEAST_GAP:
+        ending = "so it is the faster one"
+    elif main.low > 1 and main.verdict != "same":
+        ending = "which is too small a loss to explain"
+    else:
+        ending = "which is no clear loss"
     return gap, f"{headline}, {ending}.", False
 
 

@@ -46,6 +46,7 @@ class Result:
         self.machine = machine
         self.settings = dict(settings or {})  # torch's flags and the like
         self._investigate = investigate
+        self._evidence: dict[Any, Any] = {}
         self._axes = list(cases[0].values)
 
     @property
@@ -149,8 +150,10 @@ class Result:
             raise UsageError("explain() needs a race: a file holds only its times.")
         gaps = self._gaps(contender, over, where)
         for case, names in gaps:  # a recording has evidence for only some
-            if evidence := self._investigate(case.values, names, counters):
-                return explain(case, names, evidence)
+            if (key := (id(case), names, counters)) not in self._evidence:  # asked again, it says the same
+                self._evidence[key] = self._investigate(case.values, names, counters)
+            if self._evidence[key]:
+                return explain(case, names, self._evidence[key])
         return explain(*gaps[0], None)
 
     def markdown(self) -> str:

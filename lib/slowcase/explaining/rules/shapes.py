@@ -47,9 +47,8 @@ def rows(kernel: Launches, limits: dict[str, int]) -> dict[str, str]:
         "uses": f"{kernel['registers']} registers, {kernel['shared_bytes']:,} B shared",
     }
     if limits and kernel["blocks"]:
-        found["fills"] = (
-            f"{_fill(kernel, limits):.0%} of the SMs, at {occupancy(kernel, limits):.0%} occupancy"
-        )
+        fill, at_most = _fill(kernel, limits), occupancy(kernel, limits)
+        found["fills"] = f"{fill:.0%} of the SMs, at {at_most:.0%} theoretical occupancy"
     return found
 
 

@@ -41,6 +41,10 @@ class Verification:
         table = pd.DataFrame(map(_row, trials), columns=COLUMNS).astype(
             {"lowers_precision": bool, "measured": float}
         )
+        # A combination runs after its parts, and finds done what they compiled or tuned.
+        once_s = dict(zip(table.remedy, table.once_s.fillna(0), strict=True))
+        dearest_part = table.remedy.map(lambda name: max(once_s.get(part, 0) for part in name.split(" + ")))
+        table["once_s"] = table.once_s.clip(lower=dearest_part)
         self.table = table.sort_values(
             ["lowers_precision", "measured"], ascending=[True, False], ignore_index=True
         )

@@ -21,6 +21,7 @@ FALSE_ON = {
     },
     "h100": {
         "No size is under 0.93 of cuBLAS.": "Size 2176 runs at 0.857x",
+        "transform is clearly ahead of CUB in kernel time.": "within 1% counts as the same",
         "The hint is not paid for by the kernels that follow.": "So count on no gain from it",
         "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": "it reaches 0.864",
         "On the smaller ones it is within 0.5 µs or 3% of torch.": "further behind on 2 of 120",
@@ -108,6 +109,8 @@ def test_the_training_step_replays_and_begins_as_the_readme_does(tmp_path):
     assert list(summary["claims"].values()) == [True] * 5
     assert "<img" in summary["answer"]
     assert "unfused attention" in page
+    assert page.count("<td>16.69</td>") == 2  # compiling costs as much with a graph as without
+    assert "A replay skips this" in page
     code = [
         c.source for c in nbformat.read(catalog.find("training_step").path, 4).cells if c.cell_type == "code"
     ]

@@ -14,7 +14,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 DPI = 150
 WIDTH, PHONE_WIDTH = 9, 5.2  # inches
@@ -155,7 +155,10 @@ def log_scale(ax: Axes, axes: Literal["x", "y", "xy"], base: int = 10) -> None:
 
 def _scale_sizes(ax: Axes, sizes: pd.Series) -> None:
     if 0 < 8 * sizes.min() <= sizes.max():
-        log_scale(ax, "x", base=2 if (np.log2(sizes) % 1 == 0).mean() >= 0.5 else 10)
+        base = 2 if (np.log2(sizes) % 1 == 0).mean() >= 0.5 else 10
+        log_scale(ax, "x", base)
+        if base == 2 and sizes.max() > 10_000:  # matplotlib leaves room only for short labels
+            ax.xaxis.set_major_locator(LogLocator(base, numticks=5))
 
 
 def _span(ax: Axes, axis: Literal["x", "y"], values: pd.Series) -> None:

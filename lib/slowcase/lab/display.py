@@ -31,7 +31,8 @@ def _show(html: str, text: str, **more: str) -> None:
 def provenance(text: str, versions: Mapping[str, str], warn: bool) -> None:
     listed = ", ".join(f"{name} {version}" for name, version in versions.items())
     kind = "provenance warning" if warn else "provenance"
-    _show(f'<p class="{kind}"><strong>{escape(text)}</strong> {escape(listed)}</p>', text)
+    first, stop, rest = map(escape, text.partition(". "))
+    _show(f'<p class="{kind}"><strong>{first}{stop}</strong>{rest} {escape(listed)}</p>', text)
 
 
 def _only_counts(index: pd.Index) -> bool:

@@ -69,7 +69,7 @@ class Origin:
         if self.replay.other_parameters:
             remarks.append(f"It was recorded with {describe(self.replay.other_parameters)}.")
         if stale := staleness.in_words(made, self.replay.edits):
-            remarks.append(f"The recording is stale: {stale} changed since.")
+            remarks.append(f"The recording is stale: {stale} changed since, so it times the earlier code.")
         elif made.format == 1:
             remarks.append("Its format shows only some edits of the code.")
         if made.has_note(protocol.BUSY):

@@ -54,7 +54,8 @@ def _scatter(ax: Axes, points: list[tuple[float, float, Operation]], busy_us: fl
             parse_math=False,
         )
     if points:
-        plots.log_scale(ax, "x")
+        xs = [x for x, *_ in points]
+        plots.log_scale(ax, "x", base=10 if max(xs) > 100 * min(xs) else 2)
         plots.log_scale(ax, "y", base=2)
         ax.margins(y=0.15)
     else:

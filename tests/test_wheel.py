@@ -41,7 +41,7 @@ def test_it_holds_every_source(installed):
 
 def test_the_casebook_replays_and_is_no_staler_than_in_the_checkout(command, monkeypatch):
     command("run", "pic_sheath", "--source", "h200")
-    assert "9 of 9 claims hold" in page("index").get_text()
+    assert "9 of 9 hold" in page("index").get_text()
     listed = command("list")
     monkeypatch.undo()
     assert listed == subprocess.check_output([sys.executable, "-m", "slowcase", "list"], text=True)

@@ -128,6 +128,8 @@ def test_tracers_and_transforms_see_torchs_operators(gpu):
         assert f(mode.from_tensor(x)).shape == (3,)
     assert gpu.launched == ["transform"]
     assert torch.autograd.grad(f(x.requires_grad_()).sum(), x)[0].tolist() == [2, 4, 6]
+    tracked = ["transform", "transform_strided"] if native.if_built() else []  # else autograd is torch's
+    assert gpu.launched == ["transform", *tracked]
 
 
 def test_torch_compile_takes_a_whole_expression():

@@ -47,7 +47,7 @@ def test_a_training_step_gives_the_same_bits_and_can_be_captured():
     def step():
         with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
             y = layer(x)
-        loss = (torch.cat([y, -y], 2) * y[..., :1]).square().sum()
+        loss = (torch.cat([y, -y], 2).mT * y.mT[:, :1]).square().sum()
         return torch.autograd.grad(loss, layer.weight)[0]
 
     assert agree(step, products=False) >= {"cat", "copy", "mul"}

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import pandas as pd
 import parts
 import torch
 from parts import Row
@@ -38,6 +39,10 @@ def operands(dtype: str, m: int, n: int, k: int) -> tuple[torch.Tensor, torch.Te
     return new(m, k), new(n, k).T if (m, n, k) in SKINNY else new(k, n)
 
 
+def why_absent(table: pd.DataFrame) -> dict[str, str]:
+    return {row.contender: row.reason for row in table.itertuples() if row.status != "ok"}
+
+
 def race(dtype: str, shapes: list[Sizes], load: Literal["single", "sustained"] = "single") -> Row:
     rivals = {"cuBLAS": torch.mm} if dtype == "float32" else PEERS
     raced = sc.race(
@@ -47,7 +52,7 @@ def race(dtype: str, shapes: list[Sizes], load: Literal["single", "sustained"] =
         budget=0.05,
         load=load,
     )
-    absent = raced.table.query("status != 'ok'").set_index("contender").reason.to_dict()
+    absent = why_absent(raced.table)
     present = [name for name in rivals if name not in absent]
     by_shape = raced.speedups("matmul", present).ratio
     return {
@@ -76,7 +81,7 @@ def tilings(m: int, n: int, k: int) -> Row:
     return {
         "us": table.query("status == 'ok'").set_index("contender").time_us.to_dict(),
         "predicted_us": {str(tiling): cost(tiling) for tiling in whole + split},
-        "absent": table.query("status != 'ok'").set_index("contender").reason.to_dict(),
+        "absent": why_absent(table),
     }
 
 

@@ -183,8 +183,11 @@ def test_a_stream_of_new_shapes_goes_to_torch_until_one_comes_back(gpu, monkeypa
         for _ in range(3):
             call(whole(50, 8))
         assert len(gpu.launched) == 2
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    matmul(whole(60, 8), weight)
+    torch.use_deterministic_algorithms(True)
+    try:
+        matmul(whole(60, 8), weight)
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert len(gpu.launched) == 3
 
 

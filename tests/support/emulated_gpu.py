@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import emulator
 import torch
+from cuda.bindings import driver
 
 from slowcase_kernels import patching
 from slowcase_kernels.common import calls, dispatch, native, runtime, tensor_maps
@@ -114,22 +115,23 @@ def _driver_call(*types):
     return wrap
 
 
-@_driver_call(c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p)
-def _launch_kernel(function, blocks, y, z, threads, ty, tz, shared_bytes, stream, arguments, extra):
-    kernel = _kernels[function]
-    assert (y, z, threads, ty, tz, stream, extra, gpu.context) == (
-        1,
-        1,
+@_driver_call(c_void_p, c_void_p, POINTER(c_void_p), c_void_p)
+def _launch_kernel(address, function, arguments, extra):
+    kernel, given = _kernels[function], driver.CUlaunchConfig(address)  # read by the driver's own layout
+    assert (given.gridDimY, given.gridDimZ, given.blockDimY, given.blockDimZ) == (1, 1, 1, 1)
+    assert (given.blockDimX, int(given.hStream), extra, gpu.context) == (
         kernel.threads,
-        1,
-        1,
         STREAM,
         None,
         CONTEXT,
     )
+    assert given.numAttrs == kernel.starts_early
+    attribute = driver.CUlaunchAttribute(c_void_p.from_address(address + 40).value)
+    assert attribute.id == driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    assert attribute.value.programmaticStreamSerializationAllowed == 1
     size = 32764 if kernel.parameters == 1 else 8
     packed = b"".join(ctypes.string_at(address, size) for address in arguments[: kernel.parameters])
-    _launch(kernel, -1, blocks, packed, shared_bytes)
+    _launch(kernel, -1, given.gridDimX, packed, given.sharedMemBytes)
 
 
 @_driver_call(
@@ -146,6 +148,7 @@ DRIVER = [
     _encode,
     _driver_call(POINTER(c_void_p))(lambda context: context.__setitem__(0, gpu.context)),
     _driver_call(c_void_p)(lambda context: setattr(gpu, "context", context)),
+    _driver_call(POINTER(c_int))(lambda version: version.__setitem__(0, 13000)),
     _driver_call(c_int, POINTER(c_void_p))(lambda device, stream: stream.__setitem__(0, STREAM)),
 ]
 

@@ -31,14 +31,11 @@ Answer = Plan | Literal["later"] | None  # None leaves all such calls to torch, 
 class Planner:
     def __init__(self, plan: Callable[[Call], Answer]) -> None:
         self._plan, self._last_new = plan, -math.inf
-        self._seen: dict[Hashable, int] = {}
 
     def __call__(
-        self, key: Hashable, operands: Sequence[Any], option: int, out: torch.Tensor | None, insist: bool
+        self, seen: int, operands: Sequence[Any], option: int, out: torch.Tensor | None, insist: bool
     ) -> Answer:
-        if len(self._seen) >= MOST_SEEN:
-            self._seen.clear()
-        self._seen[key] = seen = self._seen.get(key, 0) + 1
+        """`seen` counts the calls of this kind, this one included."""
         can_wait = not insist and seen < SIGHTINGS and time.monotonic() < self._last_new + CALM_SECONDS
         answer = self._plan(Call(operands, option, out, can_wait))
         if isinstance(answer, Plan):
@@ -49,7 +46,9 @@ class Planner:
 
     def for_native(self, *arguments: Any) -> Any:
         answer = self(*arguments)
-        return native.described(answer) if isinstance(answer, Plan) else answer
+        if answer == LATER:
+            return [CALM_SECONDS, SIGHTINGS]  # by which the launcher puts off the next ones itself
+        return native.described(answer) if isinstance(answer, Plan) else None
 
 
 class Operation:
@@ -65,6 +64,7 @@ class Operation:
     ) -> None:
         self._planner, self._gradient, self._reads = Planner(plan), gradient, reads
         self._memo = Memo[dict[Hashable, Plan | None]](lambda *_: {})
+        self._seen: dict[Hashable, int] = {}
         self.run: Callable[[Sequence[Any], int, torch.Tensor | None, bool], torch.Tensor | None]
         self.run = self._from_python
 
@@ -80,7 +80,7 @@ class Operation:
             # The launchers save different tensors, and a checkpoint needs the same in both its passes.
             native.wait()
         if launcher := native.if_built():
-            self.run = launcher.Operation(self._planner.for_native, self._gradient, self._reads).run
+            self.run = launcher.runner(self._planner.for_native, self._gradient, self._reads)
             return self.run(operands, option, out, insist)  # type: ignore[no-any-return]
         operands = list(operands) if type(operands) is list else operands  # another thread may change it
         if not (plan := self._plan_for(operands, option, out, insist)):
@@ -91,6 +91,12 @@ class Operation:
                 return None
             torch.autograd.graph.increment_version(out)
         return plan.run(operands, out)
+
+    def _count(self, *kind: Hashable) -> int:
+        if len(self._seen) >= MOST_SEEN:
+            self._seen.clear()
+        self._seen[kind] = seen = self._seen.get(kind, 0) + 1
+        return seen
 
     def _plan_for(
         self, operands: Sequence[Any], option: int, out: torch.Tensor | None, insist: bool
@@ -112,7 +118,9 @@ class Operation:
             is_lazy = any(tensor.is_neg() or tensor.is_conj() for tensor in everything)
             if not is_ours or is_lazy:
                 plans[key] = None
-            elif (answer := self._planner((id(plans), key), operands, option, out, insist)) == LATER:
+            elif (
+                answer := self._planner(self._count(id(plans), key), operands, option, out, insist)
+            ) == LATER:
                 return None
             else:
                 plans[key] = answer

@@ -42,6 +42,7 @@ class Kernel:
     shared_bytes: int = 0
     cooperative: bool = False  # its blocks wait for each other, so all must be on the card at once
     hopper_only: bool = False
+    starts_early: bool = False  # it waits by itself for the kernel before; the native launcher lets it
     parameters: int = 1  # if there are more, each is packed in 8 bytes
     _loaded: dict[int, tuple[int, int]] = field(default_factory=dict, repr=False)
 

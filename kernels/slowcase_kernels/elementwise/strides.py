@@ -16,6 +16,7 @@ from slowcase_kernels.elementwise.mapping import WORD, Array, Element, Map, best
 THREADS, IN_FLIGHT, MOST_UNROLL = 128, 64, 8  # IN_FLIGHT is of each thread, in bytes
 LEAST_TURNED, MOST_TURNED = 16, 3  # elements along each axis, and inputs
 LONG_ROW = 64
+TILES = (64, 32)
 BITS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
 
 
@@ -130,7 +131,7 @@ class Strided:
         if inner.size < LEAST_TURNED or not (chosen := turned_along(second)[:MOST_TURNED]):
             return None
         self._axes = [inner, second, *(axis for axis in others if axis is not second)]
-        tile, items = 64 if self._widest <= 2 else 32, WORD // self._widest
+        tile, items = TILES[self._widest > 2], WORD // self._widest
 
         def mode(array: int) -> str:
             strides, length = self._strides(array), inner.size

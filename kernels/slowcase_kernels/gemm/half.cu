@@ -2,6 +2,7 @@
 //   BUFFERS     each consumer's, through which C leaves by bulk copy. With none, threads store it themselves.
 //   PIECE_ROWS  in a buffer
 //   PARTIAL     K is split, and each split's sums are stored as they are
+//   INBOX_BYTES for the sums that a cluster's other blocks send
 //   BIASED      a row of `bias` is added, before the sums are rounded
 
 #include "gemm/pipeline.cuh"
@@ -14,6 +15,8 @@ struct Arguments {
     void* out;
     u64 row_stride, column_stride;
     const u16* bias;
+
+    DEVICE Result<u16> result() const { return {problem, (u16*)out, row_stride, column_stride}; }
 };
 
 // A thread's sums in a slab lie in two columns, eight apart.
@@ -45,34 +48,34 @@ DEVICE void store_in_bulk(const Arguments& args, const Work& work, u32 slab, con
 DEVICE void store_directly(const Arguments& args, const Work& work, u32 slab, const Sums& sums) {
     const Problem& problem = args.problem;
     float* const partials = (float*)args.out + (u64)work.split * problem.m * problem.n;
-    if (PARTIAL) store_one_by_one(problem, work, slab, partials, problem.n, 1, [&](u32 i) { return sums[i]; });
-    else store_one_by_one(problem, work, slab, (u16*)args.out, args.row_stride, args.column_stride,
-                          [&](u32 i) { return rounded_pair(sums[i], 0); });
+    if (PARTIAL) store_one_by_one(Result<float>{problem, partials, problem.n, 1}, work, slab, [&](u32 i) { return sums[i]; });
+    else store_one_by_one(args.result(), work, slab, [&](u32 i) { return rounded_pair(sums[i], 0); });
 }
 
-// The cluster's blocks swap sums through their stages, which are spent. Each adds up some rows, eight at a time.
-DEVICE void store_joined(const Arguments& args, const Work& work, u32 slab, const Sums& sums, u32 stages) {
+// The cluster's blocks take groups of eight rows in turn. Each sends its sums of a group to the block that adds it up.
+DEVICE void store_joined(const Arguments& args, const Work& work, u32 slab, const Sums& sums, u32 inbox, u32 barrier) {
     constexpr u32 GROUP_BYTES = 16 * 128 * CONSUMERS;
-    static_assert(JOINED == 1 || (SLABS == 1 && CLUSTER == 1 && ROWS / 8 * GROUP_BYTES <= STAGES * STAGE_BYTES));
-    const u32 own = stages + 16 * threadIdx.x;
-    sync_consumers();
+    static_assert(JOINED == 1 || (SLABS == 1 && CLUSTER == 1));
+    const u32 groups = min(ROWS, args.problem.m - work.row + 7) / 8, own = inbox + 16 * threadIdx.x;
+    const u32 own_groups = (groups + JOINED - 1 - work.split) / JOINED;
+    if (threadIdx.x == 0) expect_bytes(barrier, own_groups * JOINED * GROUP_BYTES);
+    wait_for_cluster();
 #pragma unroll
-    for (u32 group = 0; group < ROWS / 8; group++) store_four(own + group * GROUP_BYTES, sums + 4 * group);
-    share_with_cluster();
-    for (u32 group = work.split; group < ROWS / 8; group += JOINED) {
+    for (u32 group = 0; group < ROWS / 8; group++)
+        if (group < groups) send_four(own + (group - group % JOINED + work.split) * GROUP_BYTES, barrier, group % JOINED, sums + 4 * group);
+    wait(barrier, 0);
+#pragma unroll 4
+    for (u32 turn = 0; turn < own_groups; turn++) {
         float parts[JOINED][4];
 #pragma unroll
-        for (u32 rank = 0; rank < JOINED; rank++) load_four_from_block(parts[rank], own + group * GROUP_BYTES, rank);
+        for (u32 rank = 0; rank < JOINED; rank++) load_four(parts[rank], own + (turn * JOINED + rank) * GROUP_BYTES);
 #pragma unroll
         for (u32 i = 0; i < 4; i++) {
             float sum = 0;
             for (const auto& part : parts) sum += part[i];
-            const u32 row = row_of(work, 4 * group + i), column = column_of(work, slab, i);
-            u16* const address = (u16*)args.out + row * args.row_stride + column * args.column_stride;
-            if (row < args.problem.m && column < args.problem.n) *address = rounded_pair(sum, 0);
+            args.result().store(row_of(work, 4 * (turn * JOINED + work.split) + i), column_of(work, slab, i), rounded_pair(sum, 0));
         }
     }
-    share_with_cluster();  // a block's memory must outlive the others' loads
 }
 
 KERNEL matmul_half(const __grid_constant__ Arguments args) {
@@ -105,10 +108,10 @@ KERNEL matmul_half(const __grid_constant__ Arguments args) {
 #pragma unroll
             for (u32 j = 0; BIASED && j < ROWS / 2; j++) sums[i][j] += widened(biases[i] >> j / 2 % 2 * 16);
             if constexpr (BUFFERS > 0) store_in_bulk(args, work, consumer * SLABS + i, sums[i], buffers, turn);
-            else if constexpr (JOINED > 1) store_joined(args, work, consumer, sums[i], stage.memory);
+            else if constexpr (JOINED > 1) store_joined(args, work, consumer, sums[i], stage.memory + STAGES * STAGE_BYTES, stage.inbox_full());
             else store_directly(args, work, consumer * SLABS + i, sums[i]);
         }
     };
     const auto finish = [] { if (BUFFERS && threadIdx.x % 128 == 0) wait_until_read<0>(); };
-    run_pipeline<CONSUMERS * BUFFERS * PIECE_BYTES, SLABS * ROWS / 2 + 32>(args.problem, consume, finish);
+    run_pipeline<CONSUMERS * BUFFERS * PIECE_BYTES + INBOX_BYTES, SLABS * ROWS / 2 + 32>(args.problem, consume, finish);
 }

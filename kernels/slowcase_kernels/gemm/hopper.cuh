@@ -30,12 +30,15 @@ DEVICE void arrive_in_block(u32 barrier, u32 rank) {
 }
 
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-DEVICE void share_with_cluster() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory"); }
-DEVICE void sync_consumers() { asm volatile("bar.sync 4, %0;" ::"n"(128 * CONSUMERS) : "memory"); }
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 DEVICE void sync_warpgroup(u32 group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 DEVICE void show_to_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Programmatic dependent launch: a kernel sets itself up while the one before it ends.
+DEVICE void let_the_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void wait_for_the_last_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // True in one lane of a converged warp.
 DEVICE bool elected() {
@@ -81,14 +84,15 @@ DEVICE void store_transposed(u32 row, const float* s) {
                  "r"(rounded_pair(s[6], s[7])) : "memory");
 }
 
-DEVICE void store_four(u32 address, const float* s) {
-    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(s[0]), "f"(s[1]), "f"(s[2]), "f"(s[3]) : "memory");
+// To that address in another block, whose barrier counts the bytes.
+DEVICE void send_four(u32 address, u32 barrier, u32 rank, const float* s) {
+    asm volatile("{ .reg .b32 to, count; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 count, %1, %2;\n"
+                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [count]; }" ::"r"(address),
+                 "r"(barrier), "r"(rank), "f"(s[0]), "f"(s[1]), "f"(s[2]), "f"(s[3]) : "memory");
 }
 
-DEVICE void load_four_from_block(float* s, u32 address, u32 rank) {
-    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
-                 "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-                 : "=f"(s[0]), "=f"(s[1]), "=f"(s[2]), "=f"(s[3]) : "r"(address), "r"(rank) : "memory");
+DEVICE void load_four(float* s, u32 address) {
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(s[0]), "=f"(s[1]), "=f"(s[2]), "=f"(s[3]) : "r"(address) : "memory");
 }
 
 // Sixteen of a box's 64 values of K. Its rows are 128 bytes, swizzled; 64 of them make a slab.

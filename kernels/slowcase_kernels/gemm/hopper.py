@@ -61,15 +61,31 @@ def kernel(
         BOX_ROWS=tiling.box_rows,
         PARTIAL=partial,
         JOINED=tiling.splits,
+        INBOX_BYTES=tiling.inbox_bytes,
         BIASED=biased,
     )
     threads, shared = 128 * (tiling.consumers + 1), tiling.shared_bytes
-    return Kernel(f"gemm/{stem}.cu", f"matmul_{stem}", threads, prelude, shared, hopper_only=True)
+    return Kernel(
+        f"gemm/{stem}.cu",
+        f"matmul_{stem}",
+        threads,
+        prelude,
+        shared,
+        hopper_only=True,
+        starts_early=stem == "half",
+    )
 
 
 @cache
 def reducer(dtype: torch.dtype) -> Kernel:
-    return Kernel("gemm/reduce.cu", "matmul_reduce", 256, defines(TYPE=TYPES[dtype]))
+    return Kernel(
+        "gemm/reduce.cu",
+        "matmul_reduce",
+        256,
+        defines(TYPE=TYPES[dtype]),
+        hopper_only=True,
+        starts_early=True,
+    )
 
 
 class Pipeline:
@@ -121,6 +137,7 @@ class HalfProduct:
         partial = splits > 1 and not tiling.joined
         self.scratch = [4 * splits * sizes[0] * sizes[1]] if partial else []
         tiling = tiling._replace(direct=splits > 1 or not out, splits=1 if partial else splits)
+        tiling = tiling._replace(joined=tiling.splits > 1)
         self._out = (out, tiling.box_rows) if out and not tiling.direct else None
         along_k = operands[0].along_k, operands[1].along_k
         self._kernel = kernel("half", tiling, dtype, along_k, partial, biased)

@@ -52,6 +52,7 @@ struct Stage {
     DEVICE u32 b(u32 slab) const { return a() + A_BYTES + slab * SLAB_BYTES; }
     DEVICE u32 full() const { return barriers + 16 * index; }
     DEVICE u32 empty() const { return full() + 8; }
+    DEVICE u32 inbox_full() const { return barriers + 16 * STAGES; }
     DEVICE void wait_until_full() const { wait(full(), parity); }
     DEVICE void advance() { if (++index == STAGES) index = 0, parity ^= 1; }
 
@@ -98,13 +99,17 @@ DEVICE void run_pipeline(const Problem& problem, Consume consume, Finish finish)
     if (warp == 4 * CONSUMERS + 1 && elected()) {
 #pragma unroll
         for (u32 i = 0; i < 2 * STAGES; i++) init_barrier(stage.barriers + 8 * i, i % 2 ? CONSUMERS * CLUSTER : 1);
+        if (JOINED > 1) init_barrier(stage.inbox_full(), 1);
         publish_barriers();
     }
     // Its divisions take a while, so the producer does them while the barriers are being set up.
     Work work(problem, blockIdx.x % JOINED * (gridDim.x / JOINED) + blockIdx.x / (JOINED * CLUSTER));
     if (warp == 4 * CONSUMERS) asm volatile("" ::"r"(work.row), "r"(work.column), "r"(work.steps));
-    if (CLUSTER > 1) sync_cluster();
+    if (CLUSTER * JOINED > 1) arrive_in_cluster();  // joined blocks wait only when they have sums to send
+    if (CLUSTER > 1) wait_for_cluster();
     else __syncthreads();
+    let_the_next_kernel_start();
+    wait_for_the_last_kernel();
 
     constexpr bool REBALANCE = CONSUMERS == 2 && REGISTERS > 168;
     if (warp >= 4 * CONSUMERS) {
@@ -132,12 +137,19 @@ template <class Use> DEVICE void each_place(const Work& work, u32 slab, Use use)
     for (u32 i = 0; i < ROWS / 2; i++) use(i, row_of(work, i), column_of(work, slab, i));
 }
 
-template <class T, class Convert>
-DEVICE void store_one_by_one(const Problem& problem, const Work& work, u32 slab, T* out, u64 row_stride, u64 column_stride, Convert value) {
-    each_place(work, slab, [&](u32 i, u32 row, u32 column) {
-        T* const address = out + row * row_stride + column * column_stride;
-        if (row < problem.m && column < problem.n) *address = value(i);
-    });
+template <class T> struct Result {
+    const Problem& problem;
+    T* first;
+    u64 row_stride, column_stride;
+
+    DEVICE void store(u32 row, u32 column, T value) const {
+        T* const address = first + row * row_stride + column * column_stride;
+        if (row < problem.m && column < problem.n) *address = value;
+    }
+};
+
+template <class T, class Convert> DEVICE void store_one_by_one(const Result<T>& result, const Work& work, u32 slab, Convert value) {
+    each_place(work, slab, [&](u32 i, u32 row, u32 column) { result.store(row, column, value(i)); });
 }
 
 #if SHARE_A || SHARE_B || JOINED > 1

@@ -49,7 +49,7 @@ KERNEL matmul_single(const __grid_constant__ Arguments args) {
             const int of_row = args.in_row[min(row, problem.m - 1)], of_column = args.in_column[min(column, problem.n - 1)];
             total[i] = times_power_of_two(total[i], exponent(of_row) + exponent(of_column));
         });
-        store_one_by_one(problem, work, consumer, args.out, args.row_stride, args.column_stride, [&](u32 i) { return total[i]; });
+        store_one_by_one(Result<float>{problem, args.out, args.row_stride, args.column_stride}, work, consumer, [&](u32 i) { return total[i]; });
     };
     run_pipeline<0, ROWS + 48>(args.problem, consume, [] {});
 }

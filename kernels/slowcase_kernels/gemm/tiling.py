@@ -26,6 +26,7 @@ class Tiling(NamedTuple):
     splits: int = 1
     direct: bool = False  # threads store the result themselves
     joined: bool = False  # one cluster adds up a tile's splits: at most 8, of one slab, sharing nothing
+    most_stages: int = MAX_STAGES
 
     @property
     def columns(self) -> int:
@@ -39,11 +40,17 @@ class Tiling(NamedTuple):
     def stage_bytes(self) -> int:
         return 2 * DEPTH * (self.rows + self.columns) + 16
 
+    @property
+    def inbox_bytes(self) -> int:
+        """For a joined block's share of the tile's rows, from every split."""
+        rows = -(-self.rows // (8 * self.splits)) * 8
+        return 4 * self.splits * rows * self.columns if self.joined else 0
+
     def _buffer_bytes(self, buffers: Buffers) -> int:
-        return self.consumers * buffers.number * buffers.rows * 128
+        return self.consumers * buffers.number * buffers.rows * 128 + (self.inbox_bytes + 8) * self.joined
 
     def _stages_beside(self, buffers: Buffers) -> int:
-        return min(MAX_STAGES, (SHARED_BYTES - self._buffer_bytes(buffers)) // self.stage_bytes)
+        return min(self.most_stages, (SHARED_BYTES - self._buffer_bytes(buffers)) // self.stage_bytes)
 
     @property
     def buffers(self) -> Buffers:

@@ -19,7 +19,13 @@ from slowcase_kernels.common.runtime import ROCM
 
 BACKEND = "cuda"
 TORCH = Path(torch.__file__).parent
-DRIVER_CALLS = ("cuLaunchKernel", "cuTensorMapEncodeTiled", "cuCtxGetCurrent", "cuCtxSetCurrent")
+DRIVER_CALLS = (
+    "cuLaunchKernelEx",
+    "cuTensorMapEncodeTiled",
+    "cuCtxGetCurrent",
+    "cuCtxSetCurrent",
+    "cuDriverGetVersion",
+)
 _starting = threading.Lock()
 _build: Future[Any] | None = None
 _launcher: Any = None
@@ -106,7 +112,7 @@ def described(plan: Plan) -> tuple[Any, ...]:
     launches = [
         (
             *kernel.loaded(plan.device.index),
-            *(blocks, kernel.threads, shared_bytes or kernel.shared_bytes),
+            *(blocks, kernel.threads, shared_bytes or kernel.shared_bytes, kernel.starts_early),
             list(map(_described, parts)),
         )
         for kernel, blocks, parts, shared_bytes in plan.launches

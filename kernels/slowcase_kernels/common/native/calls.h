@@ -49,6 +49,33 @@ bool is_apart(const at::Tensor& out, const Operands& operands, bool in_place) {
     });
 }
 
+// Asking Python costs more than torch's whole call. So once it has put a kind off, those that follow closely are put
+// off here, until one has come often enough.
+class Patience {
+    using Clock = std::chrono::steady_clock;
+    std::unordered_map<size_t, int> sightings;
+    std::chrono::duration<double> calm{0};
+    Clock::time_point last_new;
+    int64_t most_bytes = -1;
+    int enough = 0;
+
+   public:
+    void begin(int64_t bytes, double calm_seconds, int enough_sightings) {
+        most_bytes = 2 * bytes, calm = decltype(calm)(calm_seconds), enough = enough_sightings, last_new = Clock::now();
+    }
+
+    int count(size_t kind) {
+        if (sightings.size() >= MOST_PLANS) sightings.clear();
+        return ++sightings[kind];
+    }
+
+    bool puts_off(int seen, int64_t bytes) {
+        const Clock::time_point now = Clock::now();
+        if (seen >= enough || bytes > most_bytes || now - last_new >= calm || at::globalContext().deterministicAlgorithms()) return false;
+        return last_new = now, true;
+    }
+};
+
 class Plans {
    public:
     using Found = std::shared_ptr<const Plan>;  // null for a call that is torch's
@@ -63,14 +90,25 @@ class Plans {
 
     // The key is a copy, since planning may call us again.
     Found ask(std::string key, const Operands& operands, int64_t option, const at::Tensor* out, bool insist) {
+        int64_t bytes = 0;
+        for (const Operand& operand : operands) bytes += operand.tensor ? operand.tensor->nbytes() : 0;
+        std::unique_lock lock(mutex);
+        const int seen = patience.count(std::hash<std::string>()(key));
+        if (!insist && patience.puts_off(seen, bytes)) return nullptr;
+        lock.unlock();
+
         const py::gil_scoped_acquire gil;
         py::list values;
         for (const auto& [tensor, number] : operands)
             values.append(tensor ? py::cast(*tensor) : py::cast(number));
-        const py::object answer = planner(std::hash<std::string>()(key), values, option, out ? py::cast(*out) : py::none(), insist);
-        if (py::isinstance<py::str>(answer)) return nullptr;  // later
+        const py::object answer = planner(seen, values, option, out ? py::cast(*out) : py::none(), insist);
+        if (py::isinstance<py::list>(answer)) {  // later
+            const auto [calm_seconds, sightings] = answer.cast<std::pair<double, int>>();
+            lock.lock();
+            return patience.begin(bytes, calm_seconds, sightings), nullptr;
+        }
         const Found plan = answer.is_none() ? nullptr : read_plan(answer);
-        const std::lock_guard lock(mutex);
+        lock.lock();
         if (known.size() >= MOST_PLANS) known.clear();
         return known[key] = plan;
     }
@@ -85,5 +123,6 @@ class Plans {
    private:
     py::object planner;
     std::mutex mutex;
+    Patience patience;
     std::unordered_map<std::string, Found> known;
 };

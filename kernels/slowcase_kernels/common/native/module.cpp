@@ -23,6 +23,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 
 namespace slowcase {
 
@@ -45,28 +46,42 @@ bool read_operands(PyObject* values, Operands& operands) {
     return true;
 }
 
-py::object run(Operation& operation, py::handle values, py::handle option, py::handle out, bool insist) {
+at::Tensor run(Operation& operation, PyObject* values, PyObject* option, PyObject* out, bool insist) {
     Operands operands;
     int overflows = 0;
-    const bool is_plain = PyLong_CheckExact(option.ptr()) && (out.is_none() || THPVariable_CheckExact(out.ptr()));
-    const int64_t number = is_plain ? PyLong_AsLongLongAndOverflow(option.ptr(), &overflows) : 0;
-    if (!is_plain || overflows || !(PyList_Check(values.ptr()) || PyTuple_Check(values.ptr()))) return py::none();
+    const bool is_plain = PyLong_CheckExact(option) && (out == Py_None || THPVariable_CheckExact(out));
+    const int64_t number = is_plain ? PyLong_AsLongLongAndOverflow(option, &overflows) : 0;
+    if (!is_plain || overflows || !(PyList_Check(values) || PyTuple_Check(values))) return {};
     const py::tuple held = py::reinterpret_borrow<py::object>(values);  // another thread may change a list
-    if (!read_operands(held.ptr(), operands)) return py::none();
-    at::Tensor result;
-    {
-        const py::gil_scoped_release launching_may_wait;
-        result = operation.run(operands, number, out.is_none() ? nullptr : &THPVariable_Unpack(out.ptr()), insist);
+    if (!read_operands(held.ptr(), operands)) return {};
+    const py::gil_scoped_release launching_may_wait;
+    return operation.run(operands, number, out == Py_None ? nullptr : &THPVariable_Unpack(out), insist);
+}
+
+// Without pybind11, whose dispatch is a tenth of a small call.
+PyObject* run_from_python(PyObject* capsule, PyObject* const* arguments, Py_ssize_t) {
+    try {
+        Operation& operation = *(Operation*)PyCapsule_GetPointer(capsule, nullptr);
+        return THPVariable_Wrap(run(operation, arguments[0], arguments[1], arguments[2], arguments[3] == Py_True));
+    } catch (py::error_already_set& error) {
+        error.restore();
+    } catch (...) {
+        torch::translate_exception_to_python(std::current_exception());  // such as torch.OutOfMemoryError
     }
-    return result.defined() ? py::cast(result) : py::none();
+    return nullptr;
+}
+
+py::object runner(py::object planner, std::string gradient, std::vector<Numbers> reads) {
+    static PyMethodDef method = {"run", (PyCFunction)run_from_python, METH_FASTCALL};
+    const py::capsule owner(new Operation(planner, gradient, reads), [](void* operation) {
+        if (((Operation*)operation)->gradient != "product") delete (Operation*)operation;  // whose backward passes use it
+    });
+    return py::reinterpret_steal<py::object>(PyCFunction_New(&method, owner.ptr()));
 }
 
 PYBIND11_MODULE(slowcase_launcher, module) {
-    py::register_local_exception_translator([](std::exception_ptr error) {  // such as torch.OutOfMemoryError
-        torch::translate_exception_to_python(error);
-    });
-    module.def("connect", [](std::array<uintptr_t, 5> functions) { driver = std::bit_cast<Driver>(functions); });
-    py::class_<Operation>(module, "Operation", py::module_local()).def(py::init<py::object, std::string, std::vector<Numbers>>()).def("run", run);
+    module.def("connect", [](std::array<uintptr_t, 6> functions) { driver = std::bit_cast<Driver>(functions); });
+    module.def("runner", runner);
     module.def("install", install);
     module.def("switch", [](bool is_on, bool takes_products, int64_t least_bytes) {
         patch->is_on = is_on, patch->takes_products = takes_products, patch->least_bytes = least_bytes;

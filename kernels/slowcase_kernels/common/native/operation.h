@@ -6,43 +6,36 @@ using torch::autograd::variable_list;
 struct Operation {
     Plans plans;
     std::string gradient;
+    c10::IValue gradient_to_save;
     std::vector<Numbers> reads;
 
     Operation(py::object planner, std::string gradient, std::vector<Numbers> reads)
-        : plans(std::move(planner)), gradient(std::move(gradient)), reads(std::move(reads)) {}
+        : plans(planner), gradient(gradient), gradient_to_save(gradient), reads(reads) {}
 
     // Undefined for a call that is not to be ours.
     at::Tensor run(const Operands& operands, int64_t option, const at::Tensor* out, bool insist);
 };
 
-struct Request {
-    Operation& operation;
-    const Plan& plan;
-    const Operands& operands;
-    int64_t option;
-};
-
 // Of (a, b) or (a, b, bias). With option 1, b is a linear layer's weight.
 struct Product : torch::autograd::Function<Product> {
-    static at::Tensor forward(AutogradContext* context, at::TensorList tensors, const Request* request) {
+    static void save(AutogradContext& context, const Operation& operation, const Operands& operands, int64_t option) {
         // Each operand is needed only for the other's gradient.
-        const at::Tensor &a = tensors[0], &b = tensors[1];
-        context->save_for_backward({b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()});
-        // The operation lives as long as its Python module.
-        context->saved_data["call"] = Numbers{int64_t(&request->operation), request->option, int64_t(tensors.size())};
-        return request->plan.run(request->operands, nullptr);
+        const at::Tensor &a = *operands[0].tensor, &b = *operands[1].tensor;
+        context.save_for_backward({b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()});
+        context.saved_data["call"] = std::tuple(int64_t(&operation), option, int64_t(operands.size()));
     }
 
     static variable_list backward(AutogradContext* context, variable_list grads) {
-        const Numbers call = context->saved_data["call"].toIntVector();
+        const auto call = context->saved_data["call"].toTupleRef().elements().vec();
+        variable_list found(call[2].toInt());
+        if (!grads[0].defined()) return found;
         const auto product = [&](const at::Tensor& left, const at::Tensor& right) {
-            const at::Tensor result = ((Operation*)call[0])->run({{&left}, {&right}}, 0, nullptr, false);
+            const at::Tensor result = ((Operation*)call[0].toInt())->run({{&left}, {&right}}, 0, nullptr, false);
             return result.defined() ? result : left.matmul(right);
         };
         const variable_list saved = context->get_saved_variables();
         const at::Tensor &a = saved[0], &b = saved[1], rows = grads[0].flatten(0, -2);
-        const bool is_linear = call[1], has_bias = call[2] == 3;
-        variable_list found(call[2] + 1);
+        const bool is_linear = call[1].toInt(), has_bias = found.size() == 3;
         if (b.defined() && context->needs_input_grad(0)) found[0] = product(grads[0], is_linear ? b : b.t());
         if (a.defined() && context->needs_input_grad(1))
             found[1] = is_linear ? product(rows.t(), a.flatten(0, -2)) : product(a.flatten(0, -2).t(), rows);
@@ -53,38 +46,38 @@ struct Product : torch::autograd::Function<Product> {
 
 // Its gradients are expressions too, which Python knows. The operation may be gone by then, so its name is kept.
 struct Transform : torch::autograd::Function<Transform> {
-    static at::Tensor forward(AutogradContext* context, at::TensorList, const Request* request) {
-        const Operands& operands = request->operands;
+    static void save(AutogradContext& context, const Operation& operation, const Operands& operands, int64_t) {
         variable_list saved(operands.size());
-        c10::impl::GenericList numbers(c10::AnyType::get());  // with None for a tensor
+        std::vector<c10::IValue> call(operands.size() + 1);  // each number, or None for a tensor, and then the name
         for (size_t slot = 0; slot < operands.size(); slot++) {
             const auto& [tensor, number] = operands[slot];
-            numbers.push_back(tensor ? c10::IValue() : c10::IValue(number));
+            if (!tensor) call[slot] = number;
             if (tensor && tensor->requires_grad())
-                for (const int64_t read : request->operation.reads[slot])
+                for (const int64_t read : operation.reads[slot])
                     if (operands[read].tensor) saved[read] = *operands[read].tensor;
         }
-        context->save_for_backward(std::move(saved));
-        context->saved_data["call"] = request->operation.gradient, context->saved_data["numbers"] = std::move(numbers);
-        return request->plan.run(operands, nullptr);
+        call.back() = operation.gradient_to_save;
+        context.save_for_backward(std::move(saved));
+        context.saved_data["call"] = c10::ivalue::Tuple::create(std::move(call));
     }
 
     static variable_list backward(AutogradContext* context, variable_list grads) {
         const variable_list saved = context->get_saved_variables();
-        const c10::ArrayRef<c10::IValue> numbers = context->saved_data["numbers"].toListRef();
+        const auto call = context->saved_data["call"].toTupleRef().elements().vec();
         const py::gil_scoped_acquire gil;
         py::list values;
         Numbers slots, inputs;
         int64_t input = 0;
-        for (size_t slot = 0; slot < numbers.size(); slot++) {
-            const bool is_tensor = numbers[slot].isNone();
-            values.append(is_tensor ? py::cast(saved[slot]) : py::cast(numbers[slot].toScalar()));
+        for (size_t slot = 0; slot < saved.size(); slot++) {
+            const bool is_tensor = call[slot].isNone();
+            values.append(is_tensor ? py::cast(saved[slot]) : py::cast(call[slot].toScalar()));
             if (is_tensor && context->needs_input_grad(input++)) slots.push_back(slot), inputs.push_back(input - 1);
         }
+        variable_list found(input);
+        if (!grads[0].defined()) return found;
         static py::handle gradients;  // guarded by the GIL, and kept for good
         if (!gradients) gradients = py::object(py::module_::import("slowcase_kernels.elementwise.function").attr("gradients")).release();
-        const auto wanted = gradients(context->saved_data["call"].toStringRef(), values, grads[0], slots).cast<variable_list>();
-        variable_list found(input + 1);
+        const auto wanted = gradients(call.back().toStringRef(), values, grads[0], slots).cast<variable_list>();
         for (size_t i = 0; i < inputs.size(); i++) found[inputs[i]] = wanted[i];
         return found;
     }
@@ -96,7 +89,25 @@ template <class T> auto make_node() {
     else return std::shared_ptr<T>(new T(), [](T* node) { deleteNode(node); });
 }
 
-// With torch's own node, since a Function takes longer than all the rest of a cat.
+// What Function::apply does, less the parts that these do not need, which take longer than the launch.
+template <class T> at::Tensor tracked(const Operation& operation, const Plan& plan, const Operands& operands, int64_t option) {
+    const auto node = make_node<torch::autograd::CppNode<T>>();
+    torch::autograd::edge_list edges;
+    edges.reserve(operands.size());
+    for (const Operand& operand : operands)
+        if (operand.tensor) edges.push_back(torch::autograd::impl::gradient_edge(*operand.tensor));
+    node->is_variable_input_.assign(edges.size(), true);
+    node->set_next_edges(std::move(edges));
+    node->set_ctx_grad_fn(node);
+    node->ctx_.set_materialize_grads(false);
+    T::save(node->ctx_, operation, operands, option);
+    node->save_variables_to_ctx();
+    const at::Tensor result = plan.run(operands, nullptr);
+    torch::autograd::set_history(result, node);
+    return result;
+}
+
+// With torch's own node.
 at::Tensor tracked_cat(const Plan& plan, const Operands& operands, int64_t dim) {
     const auto node = make_node<torch::autograd::generated::CatBackward0>();
     torch::autograd::edge_list edges;
@@ -132,10 +143,6 @@ at::Tensor Operation::run(const Operands& operands, int64_t option, const at::Te
     if (out && !out->is_inference()) torch::autograd::impl::bump_version(*out);
     if (!is_tracked) return plan->run(operands, out);
     if (gradient == "cat") return tracked_cat(*plan, operands, option);
-    c10::SmallVector<at::Tensor, 3> tensors;
-    for (const Operand& operand : operands)
-        if (operand.tensor) tensors.push_back(*operand.tensor);
-    const Request request{*this, *plan, operands, option};
-    if (gradient == "product") return Product::apply(at::TensorList(tensors), &request);
-    return Transform::apply(at::TensorList(tensors), &request);
+    if (gradient == "product") return tracked<Product>(*this, *plan, operands, option);
+    return tracked<Transform>(*this, *plan, operands, option);
 }

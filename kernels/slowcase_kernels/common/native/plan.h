@@ -2,13 +2,25 @@
 
 using Numbers = std::vector<int64_t>;
 
+// CUlaunchAttribute and CUlaunchConfig. The attribute is programmatic stream serialization.
+struct MayStartEarly {
+    int id = 6;
+    alignas(8) int value[16] = {1};
+};
+struct Configuration {
+    unsigned blocks[3], threads[3], shared_bytes;
+    void* stream;
+    const MayStartEarly* attributes;
+    unsigned attribute_count;
+};
+
 struct Driver {
-    int (*launch)(void* function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned shared_bytes,
-                  void* stream, void** arguments, void** extra);
+    int (*launch)(const Configuration*, void* function, void** arguments, void** extra);
     int (*encode)(void* map, int type, unsigned rank, void* address, const uint64_t* sizes, const uint64_t* pitches,
                   const unsigned* box, const unsigned* steps, int interleave, int swizzle, int promotion, int fill);
     int (*get_context)(void** context);
     int (*set_context)(void* context);
+    int (*get_version)(int* version);
     int (*get_stream)(int32_t device, void** stream);
 } driver;
 
@@ -52,6 +64,7 @@ struct Part {
 struct Launch {
     uintptr_t function, context;
     unsigned blocks, threads, shared_bytes;
+    bool starts_early;
     std::vector<Part> parts;
 };
 
@@ -98,9 +111,9 @@ struct Plan {
         for (const Launch& launch : launches) {
             char* end = arguments;
             for (const Part& part : launch.parts) end = part.write(end, operands, addresses);
-            check(driver.launch((void*)launch.function, launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes,
-                                stream, parameters, nullptr),
-                  "a launch");
+            static const MayStartEarly early;
+            const Configuration configuration = {{launch.blocks, 1, 1}, {launch.threads, 1, 1}, launch.shared_bytes, stream, &early, launch.starts_early};
+            check(driver.launch(&configuration, (void*)launch.function, parameters, nullptr), "a launch");
         }
         return result;
     }
@@ -108,12 +121,15 @@ struct Plan {
 
 // From `described`, in __init__.py.
 std::shared_ptr<const Plan> read_plan(py::handle described) {
-    using LaunchTuple = std::tuple<uintptr_t, uintptr_t, unsigned, unsigned, unsigned, std::vector<std::tuple<char, std::string, Numbers>>>;
+    using LaunchTuple = std::tuple<uintptr_t, uintptr_t, unsigned, unsigned, unsigned, bool, std::vector<std::tuple<char, std::string, Numbers>>>;
     auto [device, shape, strides, dtype, tuples, scratch, in_place] =
         described.cast<std::tuple<py::object, Numbers, Numbers, c10::ScalarType, std::vector<LaunchTuple>, Numbers, bool>>();
+    int version;
+    check(driver.get_version(&version), "asking for the driver's version");
+    const bool graphs_can_start_early = version >= 12030;
     std::vector<Launch> launches;
-    for (auto& [function, context, blocks, threads, shared_bytes, parts] : tuples) {
-        launches.push_back({function, context, blocks, threads, shared_bytes});
+    for (auto& [function, context, blocks, threads, shared_bytes, starts_early, parts] : tuples) {
+        launches.push_back({function, context, blocks, threads, shared_bytes, starts_early && graphs_can_start_early});
         for (auto& [kind, bytes, numbers] : parts) launches.back().parts.push_back({kind, bytes, numbers});
     }
     return std::make_shared<Plan>(Plan{device.cast<c10::Device>(), shape, strides, dtype, launches, scratch, in_place});

@@ -78,7 +78,7 @@ def test_tilings_that_the_model_might_pick(seed, monkeypatch):
         forget_plans()
         a, b = (
             whole_numbers(2904, 712, torch.float16, layouts[0]),
-            whole_numbers(712, 3000, torch.float16, layouts[1]),
+            whole_numbers(712, draw.choice([3000, 3001]), torch.float16, layouts[1]),
         )
         assert torch.equal(matmul(a, b), exact(a, b)), (cut, layouts)
 
@@ -209,11 +209,13 @@ def test_a_new_thread():
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(3000, 2304, 768), (4096, 4096, 512), (300, 50257, 64), (8, 72, 8192)]
 )
-def test_linear_adds_its_bias_before_it_rounds(m, n, k, dtype):
+def test_linear_adds_its_bias_before_it_rounds(m, n, k, dtype, monkeypatch):
+    for name in ("fp16", "bf16"):  # without the native launcher, the gradients are torch's
+        monkeypatch.setattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction", False)
     x, weight, bias = (whole_numbers(*shape, dtype).requires_grad_() for shape in ((m, k), (n, k), (1, n)))
     got = linear(x.view(2, -1, k), weight, bias[0]).view(m, n)
     assert torch.equal(got, (x.double() @ weight.double().T + bias).to(dtype))
     grad = whole_numbers(m, n, dtype)
     slopes = torch.autograd.grad(got, (x, weight), grad)
     for slope, want in zip(slopes, (exact(grad, weight), exact(grad.T, x)), strict=True):
-        torch.testing.assert_close(slope, want, rtol=0.02, atol=2)  # torch's own may sum in half precision
+        assert torch.equal(slope, want)

@@ -62,7 +62,7 @@ def _product(kernel, arguments):
     else:
         (
             _matrix(out, (m, n), strides, dtype)
-            if defines["BUFFERS"] == "0"
+            if defines["IN_BULK"] == "0"
             else _mapped(arguments, 320, dtype)
         ).copy_(sums)
 

@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from slowcase_kernels.common.calls import NUMBERS, Operation
 from slowcase_kernels.common.dispatch import is_plain
@@ -25,7 +26,7 @@ def transform(
     Tensors broadcast, types are promoted and every step is rounded, as in torch. `out` may be one of
     the operands. docs/kernels.md lists the functions, and the cases that go to torch.
     """
-    if torch.compiler.is_compiling():  # which fuses it by itself
+    if is_compiling():  # which fuses it by itself
         return _by_torch(_tree(expression), operands, out)
     result = _as_named(expression, *operands).run((*operands.values(),), 0, out, False)
     return _checked(expression, operands, out) if result is None else result

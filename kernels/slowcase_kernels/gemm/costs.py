@@ -35,7 +35,7 @@ def candidates(a_along_k: bool) -> list[Tiling]:
         Tiling(rows, *shape, share)
         for shape, most in MAX_ROWS.items()
         for rows in range(step, most + 1, step)
-        for share in ("", "A", "B")
+        for share in ("", "A", "B", "AB")
     ]
 
 
@@ -48,10 +48,10 @@ def cost(tiling: Tiling, product: Product, sms: int) -> float:
     m, n, k, a_pitch, b_pitch, _ = product
     rows, columns, splits = tiling.rows, tiling.columns, tiling.splits
     tiles = math.prod(tiling.grid(m, n)) * tiling.cluster * splits
-    waves = -(-tiles // sms)
+    waves = -(-tiles // tiling.usable(sms))
     busy = tiles / (waves * sms)  # a busy card lowers its clock
     misaligned = sum(
-        extent * MISALIGNMENT[math.gcd(2 * pitch, 128)] / (2 if tiling.share == operand else 1)
+        extent * MISALIGNMENT[math.gcd(2 * pitch, 128)] / (2 if operand in tiling.share else 1)
         for operand, extent, pitch in (("A", rows, a_pitch), ("B", columns, b_pitch))
     )
     arithmetic = (15.0e-6 * rows * columns + 120e-6 * (rows + columns)) * (1 + 0.28 * busy)

@@ -48,10 +48,10 @@ DEVICE bool elected() {
 }
 
 #define LOAD_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-template <bool TO_BOTH_BLOCKS> DEVICE void load_box(u32 to, const TensorMap& map, u32 inner, u32 outer, u32 barrier) {
-    if (TO_BOTH_BLOCKS)
+template <bool MULTICAST> DEVICE void load_box(u32 to, const TensorMap& map, u32 inner, u32 outer, u32 barrier, u16 blocks) {
+    if (MULTICAST)
         asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(inner),
-                     "r"(outer), "r"(barrier), "h"((u16)3) : "memory");
+                     "r"(outer), "r"(barrier), "h"(blocks) : "memory");
     else
         asm volatile(LOAD_BOX " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier)
                      : "memory");
@@ -91,8 +91,16 @@ DEVICE void send_four(u32 address, u32 barrier, u32 rank, const float* s) {
                  "r"(barrier), "r"(rank), "f"(s[0]), "f"(s[1]), "f"(s[2]), "f"(s[3]) : "memory");
 }
 
-DEVICE void load_four(float* s, u32 address) {
-    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(s[0]), "=f"(s[1]), "=f"(s[2]), "=f"(s[3]) : "r"(address) : "memory");
+DEVICE u16 load_element(u32 address) {
+    u16 bits;
+    asm volatile("ld.shared.u16 %0, [%1];" : "=h"(bits) : "r"(address) : "memory");
+    return bits;
+}
+
+DEVICE uint4 load_shared(u32 address) {
+    uint4 w;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w) : "r"(address) : "memory");
+    return w;
 }
 
 // Sixteen of a box's 64 values of K. Its rows are 128 bytes, swizzled; 64 of them make a slab.

@@ -41,6 +41,7 @@ def kernel(
     along_k: tuple[bool, bool],
     partial: bool,
     biased: bool = False,
+    in_bulk: bool = False,
 ) -> Kernel:
     """The tiling's splits are those that the kernel itself adds up."""
     sums = range(tiling.rows // 2)
@@ -54,8 +55,9 @@ def kernel(
         CONSUMERS=tiling.consumers,
         SLABS=tiling.slabs,
         STAGES=tiling.stages,
-        SHARE_A=tiling.share == "A",
-        SHARE_B=tiling.share == "B",
+        SHARE_A="A" in tiling.share,
+        SHARE_B="B" in tiling.share,
+        IN_BULK=in_bulk,
         BUFFERS=tiling.buffers.number,
         PIECE_ROWS=f"{tiling.buffers.rows}u",
         BOX_ROWS=tiling.box_rows,
@@ -93,15 +95,17 @@ class Pipeline:
 
     def __init__(self, sizes: tuple[int, int, int], a: Operand, b: Operand, tiling: Tiling, sms: int) -> None:
         m, n, k = sizes
-        self._a = a.matrix, a.box_rows(tiling.rows, tiling.share == "A")
-        self._b = b.matrix, b.box_rows(tiling.columns, tiling.share == "B")
+        self._a = a.matrix, a.box_rows(tiling.rows, "A" in tiling.share)
+        self._b = b.matrix, b.box_rows(tiling.columns, "B" in tiling.share)
         down, across = tiling.grid(m, n)
         steps = -(-k // DEPTH)
         split_steps = -(-steps // tiling.splits)
         self.splits = -(-steps // split_steps)
         works = down * across * self.splits
-        self.blocks = works if tiling.joined else tiling.cluster * min(works, sms // tiling.cluster)
-        band = min(down, BAND_ROWS // (tiling.rows << (tiling.share == "B")))
+        self.blocks = (
+            works if tiling.joined else tiling.cluster * min(works, tiling.usable(sms) // tiling.cluster)
+        )
+        band = min(down, BAND_ROWS // (tiling.rows << ("B" in tiling.share)))
         last = (max(0, -(-size // 8) * 8 - tile) for size, tile in ((m, tiling.rows), (n, tiling.columns)))
         self._sizes = struct.pack("10I24x", m, n, *last, down, across, band, steps, split_steps, works)
 
@@ -136,11 +140,11 @@ class HalfProduct:
         splits = self._pipeline.splits
         partial = splits > 1 and not tiling.joined
         self.scratch = [4 * splits * sizes[0] * sizes[1]] if partial else []
-        tiling = tiling._replace(direct=splits > 1 or not out, splits=1 if partial else splits)
+        tiling = tiling._replace(direct=splits > 1, splits=1 if partial else splits)
         tiling = tiling._replace(joined=tiling.splits > 1)
         self._out = (out, tiling.box_rows) if out and not tiling.direct else None
         along_k = operands[0].along_k, operands[1].along_k
-        self._kernel = kernel("half", tiling, dtype, along_k, partial, biased)
+        self._kernel = kernel("half", tiling, dtype, along_k, partial, biased, in_bulk=bool(self._out))
 
     def launches(self, slots: Slots, out_strides: Sequence[int]) -> list[Launch]:
         pipeline, strides = self._pipeline, struct.pack("2Q", *out_strides)

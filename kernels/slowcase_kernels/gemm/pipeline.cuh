@@ -4,13 +4,17 @@
 // operand that is contiguous along K, as A usually is and B often is not.
 //   STAGES    in the ring, each 64 deep in K
 //   SHARE_A   blocks work in pairs side by side, and each fetches half of A for both
-//   SHARE_B   or one above the other, likewise for B
+//   SHARE_B   or one above the other, likewise for B. With both, they work in squares of four.
 //   JOINED    if over 1, a cluster of so many blocks takes one tile, and each block one split of K
 
 #include "gemm/hopper.cuh"
 
 constexpr u32 COLUMNS = 64 * CONSUMERS * SLABS, SLAB_BYTES = 64 * 128, A_BYTES = ROWS * 128;
-constexpr u32 STAGE_BYTES = A_BYTES + COLUMNS * 128, CLUSTER = 1 + SHARE_A + SHARE_B;
+constexpr u32 STAGE_BYTES = A_BYTES + COLUMNS * 128, CLUSTER = (1 + SHARE_A) * (1 + SHARE_B);
+
+// A block's place in its cluster.
+DEVICE u32 is_right() { return SHARE_A ? blockIdx.x % 2 : 0; }
+DEVICE u32 is_lower() { return SHARE_B ? blockIdx.x / (1 + SHARE_A) % 2 : 0; }
 
 struct Problem {
     TensorMap a, b;
@@ -28,11 +32,11 @@ struct Work {
     u32 number, row, column, split, first_step, steps;
 
     DEVICE Work(const Problem& problem, u32 number) : number(number) {
-        const u32 tiles = problem.down * problem.across, in_band = problem.band * problem.across, rank = blockIdx.x % CLUSTER;
+        const u32 tiles = problem.down * problem.across, in_band = problem.band * problem.across;
         const u32 top = number % tiles / in_band * problem.band, height = min(problem.band, problem.down - top);
         const u32 index = number % tiles - top * problem.across;
-        row = min(((top + index % height) * (1 + SHARE_B) + rank * SHARE_B) * ROWS, problem.last_row);
-        column = min((index / height * (1 + SHARE_A) + rank * SHARE_A) * COLUMNS, problem.last_column);
+        row = min(((top + index % height) * (1 + SHARE_B) + is_lower()) * ROWS, problem.last_row);
+        column = min((index / height * (1 + SHARE_A) + is_right()) * COLUMNS, problem.last_column);
         split = number / tiles, first_step = split * problem.split_steps;
         steps = min(problem.split_steps, problem.steps - first_step);
     }
@@ -64,27 +68,28 @@ struct Stage {
 };
 
 template <bool ALONG_K, u32 EXTENT, bool SHARED>
-DEVICE void load_operand(u32 to, const TensorMap& map, u32 first, u32 step, u32 barrier) {
-    const u32 skip = SHARED * (blockIdx.x % 2) * (ALONG_K ? EXTENT : 64) / 2;
-    if (ALONG_K) load_box<SHARED>(to + skip * 128, map, 64 * step, first + skip, barrier);
+DEVICE void load_operand(u32 to, const TensorMap& map, u32 first, u32 step, u32 barrier, u32 half, u16 blocks) {
+    const u32 skip = half * (ALONG_K ? EXTENT : 64) / 2;
+    if (ALONG_K) load_box<SHARED>(to + skip * 128, map, 64 * step, first + skip, barrier, blocks);
 #pragma unroll
     for (u32 slab = 0; !ALONG_K && slab < EXTENT / 64; slab++)
-        load_box<SHARED>(to + slab * SLAB_BYTES + skip * 128, map, first + 64 * slab, 64 * step + skip, barrier);
+        load_box<SHARED>(to + slab * SLAB_BYTES + skip * 128, map, first + 64 * slab, 64 * step + skip, barrier, blocks);
 }
 
 DEVICE void produce(const Problem& problem, Work work, Stage stage) {
+    const u16 beside = 0b11 << 2 * is_lower(), above = SHARE_A ? 0b101 << is_right() : 0b11;  // a bit for each rank
     // begin: produce
     do {
 #pragma unroll 1
         for (u32 step = work.first_step; step < work.first_step + work.steps; step++, stage.advance()) {
             wait(stage.empty(), stage.parity ^ 1);
             expect_bytes(stage.full(), STAGE_BYTES);
-            load_operand<A_ALONG_K, ROWS, SHARE_A>(stage.a(), problem.a, work.row, step, stage.full());
-            load_operand<B_ALONG_K, COLUMNS, SHARE_B>(stage.b(0), problem.b, work.column, step, stage.full());
+            load_operand<A_ALONG_K, ROWS, SHARE_A>(stage.a(), problem.a, work.row, step, stage.full(), is_right(), beside);
+            load_operand<B_ALONG_K, COLUMNS, SHARE_B>(stage.b(0), problem.b, work.column, step, stage.full(), is_lower(), above);
         }
     } while (work.advance(problem));
     // end: produce
-    // The other block still arrives at our barriers, so this one must outlive that.
+    // The other blocks still arrive at our barriers, so this one must outlive that.
 #pragma unroll 1
     for (u32 i = 0; CLUSTER > 1 && i < STAGES; i++, stage.advance()) wait(stage.empty(), stage.parity ^ 1);
 }
@@ -142,8 +147,9 @@ template <class T> struct Result {
     T* first;
     u64 row_stride, column_stride;
 
+    DEVICE T* at(u32 row, u32 column) const { return first + row * row_stride + column * column_stride; }
     DEVICE void store(u32 row, u32 column, T value) const {
-        T* const address = first + row * row_stride + column * column_stride;
+        T* const address = at(row, column);
         if (row < problem.m && column < problem.n) *address = value;
     }
 };

@@ -22,11 +22,10 @@ class Tiling(NamedTuple):
     rows: int
     consumers: int
     slabs: int = 1
-    share: str = ""  # the operand that pairs of blocks fetch together: "A", "B" or none
+    share: str = ""  # the operands that pairs of blocks fetch together: "A", "B", "AB" or none
     splits: int = 1
-    direct: bool = False  # threads store the result themselves
+    direct: bool = False  # threads store the result from their registers
     joined: bool = False  # one cluster adds up a tile's splits: at most 8, of one slab, sharing nothing
-    most_stages: int = MAX_STAGES
 
     @property
     def columns(self) -> int:
@@ -34,7 +33,11 @@ class Tiling(NamedTuple):
 
     @property
     def cluster(self) -> int:
-        return 2 if self.share else 1
+        return 1 << len(self.share)
+
+    def usable(self, sms: int) -> int:
+        """A cluster must lie in one group of 16 or so SMs, which larger ones do not fill."""
+        return sms if self.cluster * (self.splits if self.joined else 1) <= 2 else sms * 10 // 11
 
     @property
     def stage_bytes(self) -> int:
@@ -50,7 +53,7 @@ class Tiling(NamedTuple):
         return self.consumers * buffers.number * buffers.rows * 128 + (self.inbox_bytes + 8) * self.joined
 
     def _stages_beside(self, buffers: Buffers) -> int:
-        return min(self.most_stages, (SHARED_BYTES - self._buffer_bytes(buffers)) // self.stage_bytes)
+        return min(MAX_STAGES, (SHARED_BYTES - self._buffer_bytes(buffers)) // self.stage_bytes)
 
     @property
     def buffers(self) -> Buffers:
@@ -76,5 +79,5 @@ class Tiling(NamedTuple):
 
     def grid(self, m: int, n: int) -> tuple[int, int]:
         """Clusters' tiles, down and across."""
-        height, width = self.rows << (self.share == "B"), self.columns << (self.share == "A")
+        height, width = self.rows << ("B" in self.share), self.columns << ("A" in self.share)
         return -(-m // height), -(-n // width)

@@ -6,78 +6,102 @@ using torch::autograd::variable_list;
 struct Operation {
     Plans plans;
     std::string gradient;
-    c10::IValue gradient_to_save;
+    c10::IValue name_and_slots;  // made once, for the backward passes
     std::vector<Numbers> reads;
 
     Operation(py::object planner, std::string gradient, std::vector<Numbers> reads)
-        : plans(planner), gradient(gradient), gradient_to_save(gradient), reads(reads) {}
+        : plans(planner), gradient(gradient), name_and_slots(std::tuple(gradient, int64_t(reads.size()))), reads(reads) {}
 
     // Undefined for a call that is not to be ours.
     at::Tensor run(const Operands& operands, int64_t option, const at::Tensor* out, bool insist);
 };
 
+// Fills in its context only when the backward pass comes, since that takes a tenth of a small call.
+template <class T> struct Backward : torch::autograd::CppNode<T> {
+    using Base = torch::autograd::CppNode<T>;
+    c10::IValue call, numbers;
+    mutable std::once_flag filled;
+
+    void fill() const {
+        std::call_once(filled, [self = const_cast<Backward*>(this)] {
+            self->ctx_.saved_data = {{"call", self->call}, {"numbers", self->numbers}};
+            self->ctx_.set_materialize_grads(false);
+            self->is_variable_input_.assign(self->num_outputs(), true);
+        });
+    }
+    std::string name() const override { return T::NAME; }
+    variable_list apply(variable_list&& grads) override { return fill(), Base::apply(std::move(grads)); }
+    void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override { fill(), Base::compiled_args(args); }
+};
+
 // Of (a, b) or (a, b, bias). With option 1, b is a linear layer's weight.
 struct Product : torch::autograd::Function<Product> {
-    static void save(AutogradContext& context, const Operation& operation, const Operands& operands, int64_t option) {
+    static constexpr auto NAME = "MatmulBackward";
+
+    static void save(Backward<Product>& node, const Operation& operation, const Operands& operands, int64_t option) {
         // Each operand is needed only for the other's gradient.
         const at::Tensor &a = *operands[0].tensor, &b = *operands[1].tensor;
-        context.save_for_backward({b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()});
-        context.saved_data["call"] = std::tuple(int64_t(&operation), option, int64_t(operands.size()));
+        node.ctx_.save_for_backward({b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()});
+        node.call = std::tuple(int64_t(&operation), option, int64_t(operands.size()));
     }
 
     static variable_list backward(AutogradContext* context, variable_list grads) {
-        const auto call = context->saved_data["call"].toTupleRef().elements().vec();
-        variable_list found(call[2].toInt());
+        const auto [operation, is_linear, count] = context->saved_data["call"].to<std::tuple<int64_t, int64_t, int64_t>>();
+        variable_list found(count);
         if (!grads[0].defined()) return found;
-        const auto product = [&](const at::Tensor& left, const at::Tensor& right) {
-            const at::Tensor result = ((Operation*)call[0].toInt())->run({{&left}, {&right}}, 0, nullptr, false);
+        const auto product = [operation = (Operation*)operation](const at::Tensor& left, const at::Tensor& right) {
+            const at::Tensor result = operation->run({{&left}, {&right}}, 0, nullptr, false);
             return result.defined() ? result : left.matmul(right);
         };
         const variable_list saved = context->get_saved_variables();
         const at::Tensor &a = saved[0], &b = saved[1], rows = grads[0].flatten(0, -2);
-        const bool is_linear = call[1].toInt(), has_bias = found.size() == 3;
         if (b.defined() && context->needs_input_grad(0)) found[0] = product(grads[0], is_linear ? b : b.t());
         if (a.defined() && context->needs_input_grad(1))
             found[1] = is_linear ? product(rows.t(), a.flatten(0, -2)) : product(a.flatten(0, -2).t(), rows);
-        if (has_bias && context->needs_input_grad(2)) found[2] = rows.sum(0);
+        if (count == 3 && context->needs_input_grad(2)) found[2] = rows.sum(0);
         return found;
     }
 };
 
 // Its gradients are expressions too, which Python knows. The operation may be gone by then, so its name is kept.
 struct Transform : torch::autograd::Function<Transform> {
-    static void save(AutogradContext& context, const Operation& operation, const Operands& operands, int64_t) {
-        variable_list saved(operands.size());
-        std::vector<c10::IValue> call(operands.size() + 1);  // each number, or None for a tensor, and then the name
+    static constexpr auto NAME = "TransformBackward";
+
+    static void save(Backward<Transform>& node, const Operation& operation, const Operands& operands, int64_t) {
+        variable_list saved;              // by slot, or empty
+        std::vector<c10::IValue> numbers;  // likewise, with None for a tensor
         for (size_t slot = 0; slot < operands.size(); slot++) {
             const auto& [tensor, number] = operands[slot];
-            if (!tensor) call[slot] = number;
+            if (!tensor) numbers.resize(operands.size()), numbers[slot] = number;
             if (tensor && tensor->requires_grad())
                 for (const int64_t read : operation.reads[slot])
-                    if (operands[read].tensor) saved[read] = *operands[read].tensor;
+                    if (operands[read].tensor) saved.resize(operands.size()), saved[read] = *operands[read].tensor;
         }
-        call.back() = operation.gradient_to_save;
-        context.save_for_backward(std::move(saved));
-        context.saved_data["call"] = c10::ivalue::Tuple::create(std::move(call));
+        node.ctx_.save_for_backward(std::move(saved));
+        node.call = operation.name_and_slots;
+        if (!numbers.empty()) node.numbers = c10::ivalue::Tuple::create(std::move(numbers));
     }
 
     static variable_list backward(AutogradContext* context, variable_list grads) {
-        const variable_list saved = context->get_saved_variables();
-        const auto call = context->saved_data["call"].toTupleRef().elements().vec();
+        const auto [name, count] = context->saved_data["call"].to<std::tuple<std::string, int64_t>>();
+        variable_list saved = context->get_saved_variables();
+        std::vector<c10::IValue> numbers;
+        if (const c10::IValue& given = context->saved_data["numbers"]; !given.isNone()) numbers = given.toTupleRef().elements().vec();
+        saved.resize(count), numbers.resize(count);
         const py::gil_scoped_acquire gil;
         py::list values;
         Numbers slots, inputs;
         int64_t input = 0;
         for (size_t slot = 0; slot < saved.size(); slot++) {
-            const bool is_tensor = call[slot].isNone();
-            values.append(is_tensor ? py::cast(saved[slot]) : py::cast(call[slot].toScalar()));
+            const bool is_tensor = numbers[slot].isNone();
+            values.append(is_tensor ? py::cast(saved[slot]) : py::cast(numbers[slot].toScalar()));
             if (is_tensor && context->needs_input_grad(input++)) slots.push_back(slot), inputs.push_back(input - 1);
         }
         variable_list found(input);
         if (!grads[0].defined()) return found;
         static py::handle gradients;  // guarded by the GIL, and kept for good
         if (!gradients) gradients = py::object(py::module_::import("slowcase_kernels.elementwise.function").attr("gradients")).release();
-        const auto wanted = gradients(call.back().toStringRef(), values, grads[0], slots).cast<variable_list>();
+        const auto wanted = gradients(name, values, grads[0], slots).cast<variable_list>();
         for (size_t i = 0; i < inputs.size(); i++) found[inputs[i]] = wanted[i];
         return found;
     }
@@ -91,16 +115,14 @@ template <class T> auto make_node() {
 
 // What Function::apply does, less the parts that these do not need, which take longer than the launch.
 template <class T> at::Tensor tracked(const Operation& operation, const Plan& plan, const Operands& operands, int64_t option) {
-    const auto node = make_node<torch::autograd::CppNode<T>>();
+    const auto node = make_node<Backward<T>>();
     torch::autograd::edge_list edges;
     edges.reserve(operands.size());
     for (const Operand& operand : operands)
         if (operand.tensor) edges.push_back(torch::autograd::impl::gradient_edge(*operand.tensor));
-    node->is_variable_input_.assign(edges.size(), true);
     node->set_next_edges(std::move(edges));
     node->set_ctx_grad_fn(node);
-    node->ctx_.set_materialize_grads(false);
-    T::save(node->ctx_, operation, operands, option);
+    T::save(*node, operation, operands, option);
     node->save_variables_to_ctx();
     const at::Tensor result = plan.run(operands, nullptr);
     torch::autograd::set_history(result, node);

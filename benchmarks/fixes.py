@@ -40,10 +40,10 @@ def random(*shape: int, tracked: bool = False) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.float16, device=DEVICE, requires_grad=tracked)
 
 
-def in_turns(calls: Mapping[str, Call], repeats: int, waits: bool) -> Row:
+def in_turns(calls: Mapping[str, Call], repeats: int, waits: bool, rounds: int = ROUNDS) -> Row:
     """By a plain clock: each one's microseconds a call, and its time over the first's with a 95% interval."""
     samples: dict[str, list[int]] = {name: [] for name in calls}
-    for turn in range(-1, ROUNDS):  # the first warms up
+    for turn in range(-1, rounds):  # the first warms up
         for name in list(calls)[:: 1 if turn % 2 else -1]:
             tracer.synchronize()
             start = time.perf_counter_ns()
@@ -70,7 +70,28 @@ def host(function: str, tracked: bool) -> Row:
         "matmul": (lambda: torch.mm(a, b), lambda: matmul(a, b)),
         "transform": (lambda: torch.add(a, b), lambda: transform("a + b", a=a, b=b)),
     }[function]
-    return in_turns({"torch": theirs, "ours": ours}, repeats=400, waits=False)
+    return in_turns({"torch": theirs, "ours": ours}, repeats=400, waits=False, rounds=5 * ROUNDS)
+
+
+def host_in_fp32(size: int) -> Row:
+    a = random(size, size).float()
+    return in_turns(
+        {"torch": partial(torch.mm, a, a), "ours": partial(matmul, a, a)}, repeats=50, waits=False
+    )
+
+
+def passed_on() -> Row:
+    """What a small call pays for `patch`, against an operator that it leaves alone. It must run first."""
+    a, b = random(64, 64), random(64, 64)
+    calls = {
+        "maximum": partial(torch.maximum, a, b),
+        "add": partial(torch.add, a, b),
+        "mm": partial(torch.mm, a, b),
+    }
+    measure = partial(in_turns, calls, repeats=400, waits=False, rounds=5 * ROUNDS)
+    before = measure()
+    with patch():
+        return {"before": before, "patched": measure()}
 
 
 def growing_cache() -> Row:
@@ -185,11 +206,8 @@ def linear_layers(model: str) -> Row:
         cases,
         budget=0.02,
     )
-    layers = raced.speedups("ours", "torch").text
-    return {
-        "speedup": str(raced.speedup("ours", over="torch")),
-        "layers": layers.set_axis(map(str, layers.index)).to_dict(),
-    }
+    layers = raced.speedups("ours", "torch").ratio
+    return {"layers": layers.set_axis(map(str, layers.index)).to_dict()}
 
 
 def patched(step: Call, taken: dict[str, int]) -> Call:
@@ -215,7 +233,11 @@ def whole_model(model: str, compiles: bool) -> Row:
             call()
         tracer.synchronize()
         once_s[name] = time.perf_counter() - start
-    return in_turns(calls, repeats=2, waits=True) | {"first_four_calls_s": once_s, "taken_in_a_step": taken}
+    rounds = 5 * ROUNDS if model in models.HOST_BOUND else ROUNDS  # the host is noisier
+    return in_turns(calls, repeats=2, waits=True, rounds=rounds) | {
+        "first_four_calls_s": once_s,
+        "taken_in_a_step": taken,
+    }
 
 
 def main(path: Path, *words: str) -> int:
@@ -226,12 +248,14 @@ def main(path: Path, *words: str) -> int:
     every: dict[str, parts.Part] = {
         "host": {
             name + " with gradients" * tracked: partial(host, name, tracked) for name, tracked in small_calls
-        },
+        }
+        | {f"matmul in fp32 at {size}": partial(host_in_fp32, size) for size in (64, 2048)}
+        | {"passed on by patch": passed_on},
         "shapes": {"growing cache": growing_cache, "new row counts": new_rows},
         "strided": {model: partial(strided, model) for model in large},
         "linear": {model: partial(linear_layers, model) for model in large},
         "patch": {model: partial(whole_model, model, compiles=False) for model in all_models},
-        "compile": {model: partial(whole_model, model, compiles=True) for model in all_models},
+        "compile": {model: partial(whole_model, model, compiles=True) for model in large},
     }
     return parts.run(path, every, words)
 

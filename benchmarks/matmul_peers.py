@@ -3,11 +3,14 @@
 The parts are sustained, peers and tilings. Each adds its rows to the file, and takes minutes.
 """
 
+import math
+import random
+import statistics
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import pandas as pd
 import parts
@@ -24,43 +27,96 @@ from slowcase_kernels.gemm.tiling import Tiling
 
 Sizes = tuple[int, int, int]
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
-DEVICE, TILINGS_OF_A_KIND, LARGEST_CLUSTER = "cuda", 4, 8
+DEVICE, TILINGS, TURNS = "cuda", 12, 4
+TURN_SECONDS = {"float16": 0.35, "float32": 0.8}
 SQUARES = [(n, n, n) for n in range(256, 4097, 128)]
 LARGE = [(n, n, n) for n in (4096, 8192)]
 WEIGHTS = [(4096, 4096), (14336, 4096), (4096, 14336), (1024, 8192)]
 SKINNY = [(m, n, k) for m in (1, 8, 32, 128) for n, k in WEIGHTS]
-MISFITS = [(2176, 2176, 2176), (312, 3360, 2008)]  # where the cost model has chosen badly
+# GPT-2's last layer, and its two backward products.
+ODD = [(4096, 50257, 768), (4096, 768, 50257), (50257, 768, 4096)]
+MISFITS = [(2176, 2176, 2176), (312, 3360, 2008)]  # which suit no tile
 PEERS: dict[str, Product] = {"cuBLAS": torch.mm, "tuned": peers.tuned_cublas, "DeepGEMM": peers.deep_gemm}
 
 
+def random_shapes(count: int) -> list[Sizes]:
+    """Not among those that the cost model was fitted to. Half have rows of whole cache lines."""
+    draw = random.Random(1)
+
+    def side(least: int, multiple: int) -> int:
+        return math.ceil(least * (8192 / least) ** draw.random() / multiple) * multiple
+
+    return [(side(16, 1), side(256, multiple), side(256, multiple)) for multiple in (64, 8) * (count // 2)]
+
+
 def operands(dtype: str, m: int, n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A skinny product's weight lies as a linear layer keeps it."""
+    """Those of skinny and odd products lie as a linear layer has them."""
     new = partial(torch.randn, dtype=getattr(torch, dtype), device=DEVICE)
-    return new(m, k), new(n, k).T if (m, n, k) in SKINNY else new(k, n)
+    a = new(k, m).T if m % 2 and (m, n, k) in ODD else new(m, k)
+    return a, new(n, k).T if (m, n, k) in SKINNY or n % 2 else new(k, n)
 
 
 def why_absent(table: pd.DataFrame) -> dict[str, str]:
     return {row.contender: row.reason for row in table.itertuples() if row.status != "ok"}
 
 
-def race(dtype: str, shapes: list[Sizes], load: Literal["single", "sustained"] = "single") -> Row:
-    rivals = {"cuBLAS": torch.mm} if dtype == "float32" else PEERS
+def race(dtype: str, shapes: list[Sizes]) -> Row:
+    rivals = {"cuBLAS": torch.mm} if shapes is ODD else PEERS
     raced = sc.race(
         {**rivals, "matmul": matmul},
         partial(operands, dtype),
         [dict(zip("mnk", sizes, strict=True)) for sizes in shapes],
         budget=0.05,
-        load=load,
     )
     absent = why_absent(raced.table)
     present = [name for name in rivals if name not in absent]
-    by_shape = raced.speedups("matmul", present).ratio
+    by_shape, over = raced.speedups("matmul", present).ratio, {name: [name] for name in present}
     return {
-        "over": {name: str(raced.speedup("matmul", over=name)) for name in present},
-        "over the fastest": str(raced.speedup("matmul", over=present)),
+        "over": {
+            name: f"{raced.speedup('matmul', over=rivals):.3f}"
+            for name, rivals in (over | {"the fastest": present}).items()
+        },
+        "us": raced.wide("time_us").to_dict("split"),
         "by_shape": by_shape.set_axis(map(str, by_shape.index)).to_dict(),
         "absent": absent,
     }
+
+
+def seconds_for(graph: torch.cuda.CUDAGraph, replays: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(replays):
+        graph.replay()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def turn_of(product: Product, dtype: str, a: torch.Tensor, b: torch.Tensor) -> Callable[[], float]:
+    """Gives the microseconds a call. In a CUDA graph, which leaves the host out."""
+    graph, calls = torch.cuda.CUDAGraph(), max(1, min(100, 2**40 // (len(a) * b.numel())))
+    for _ in range(3):  # so that no plan is put off
+        product(a, b)
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            product(a, b)
+    seconds_for(graph, 1)
+    replays = math.ceil(TURN_SECONDS[dtype] / (seconds_for(graph, 5) / 5))
+    return lambda: 1e6 * seconds_for(graph, replays) / (replays * calls)
+
+
+def sustained(dtype: str, shapes: list[Sizes]) -> Row:
+    """Back to back, by a plain clock, in the order A B B A after a turn each to heat the GPU."""
+    by_shape = {}
+    for sizes in shapes:
+        given = operands(dtype, *sizes)
+        turns = {"cuBLAS": turn_of(torch.mm, dtype, *given), "matmul": turn_of(matmul, dtype, *given)}
+        us: dict[str, list[float]] = {name: [] for name in turns}
+        for turn in range(1 + TURNS):
+            for name in list(turns)[:: 1 if turn % 2 else -1]:
+                us[name].append(turns[name]())
+        ratio = statistics.mean(us["cuBLAS"][1:]) / statistics.mean(us["matmul"][1:])
+        by_shape[str(sizes)] = {"ratio": ratio, "us": {name: times[1:] for name, times in us.items()}}
+    return {"by_shape": by_shape}
 
 
 def with_tiling(tiling: Tiling) -> Product:
@@ -69,18 +125,15 @@ def with_tiling(tiling: Tiling) -> Product:
 
 
 def tilings(m: int, n: int, k: int) -> Row:
-    """The cost model's favourites, whole and split. It never picks the joined ones, which it cannot price."""
+    """The cost model's favourites, with what it expects of each."""
     product = costs.Product(m, n, k, k, k if (m, n, k) in SKINNY else n)
     cost = partial(costs.cost, product=product, sms=torch.cuda.get_device_properties().multi_processor_count)
-    ranked = sorted(costs.suitable(product), key=cost)
-    whole = [tiling for tiling in ranked if tiling.splits == 1][:TILINGS_OF_A_KIND]
-    split = [tiling for tiling in ranked if 1 < tiling.splits <= LARGEST_CLUSTER][:TILINGS_OF_A_KIND]
-    tried = whole + split + [tiling._replace(joined=True) for tiling in split]
+    tried = sorted(costs.suitable(product), key=cost)[:TILINGS]
     contenders = {"tuned": peers.tuned_cublas, "matmul": matmul} | {str(t): with_tiling(t) for t in tried}
     table = sc.race(contenders, partial(operands, "bfloat16", m, n, k), budget=0.05).table
     return {
         "us": table.query("status == 'ok'").set_index("contender").time_us.to_dict(),
-        "predicted_us": {str(tiling): cost(tiling) for tiling in whole + split},
+        "predicted_us": {str(tiling): cost(tiling) for tiling in tried},
         "absent": why_absent(table),
     }
 
@@ -89,13 +142,15 @@ def main(path: Path, *words: str) -> int:
     native.wait()
     every: dict[str, parts.Part] = {
         "sustained": {
-            dtype: partial(race, dtype, shapes, "sustained")
+            dtype: partial(sustained, dtype, shapes)
             for dtype, shapes in (("float16", SQUARES), ("float32", LARGE))
         },
         "peers": {
             "float16 squares": partial(race, "float16", SQUARES),
             "bfloat16 squares": partial(race, "bfloat16", SQUARES[::6]),  # DeepGEMM compiles for each
             "bfloat16 skinny": partial(race, "bfloat16", SKINNY),
+            "float16 random shapes": partial(race, "float16", random_shapes(32)),
+            "odd widths": partial(race, "bfloat16", ODD),
         },
         "tilings": {str(sizes): partial(tilings, *sizes) for sizes in MISFITS + SKINNY},
     }

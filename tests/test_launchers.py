@@ -150,7 +150,9 @@ def test_new_literals_share_one_kernel_and_their_plans_are_let_go(gpu):
     assert (first(), kernels().currsize) == (None, before)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(40, 64, 48), (40, 67, 48), (17, 24, 51), (8, 64, 4096)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(40, 64, 48), (40, 67, 48), (17, 24, 51), (8, 64, 4096), (8, 64, 65536)]
+)
 def test_products_and_their_gradients(gpu, m, n, k):
     x, weight, bias = (whole(*shape).requires_grad_() for shape in ((2, m, k), (n, k), (n,)))
     grad = whole(2, m, n)
@@ -164,7 +166,7 @@ def test_products_and_their_gradients(gpu, m, n, k):
         gpu.launched.clear()
         with torch.no_grad():
             assert torch.equal(ours(*operands), theirs(*operands))
-        assert "matmul_half" in gpu.launched and ("matmul_reduce" in gpu.launched) == (k == 4096)
+        assert "matmul_half" in gpu.launched and ("matmul_reduce" in gpu.launched) == (k == 65536)
         tracked = [tensor for tensor in operands if tensor.requires_grad]
         gradients = [torch.autograd.grad(f(*operands), tracked, grad) for f in (ours, theirs)]
         assert all(map(torch.equal, *gradients))

@@ -47,7 +47,8 @@ def test_every_tiling_fits_in_shared_memory_with_three_stages():
 @given(extents, extents, extents, st.booleans(), st.sampled_from([132, 114, 60]))
 def test_the_choice_suits_the_product(m, n, k, along_k, sms):
     tiling = costs.choose(costs.Product(m, n, k, 8 * k, 8 * n, along_k), sms)
-    assert tiling._replace(splits=1) in costs.candidates(along_k)
+    assert tiling._replace(splits=1, joined=False) in costs.candidates(along_k)
+    assert tiling.shared_bytes <= SHARED_BYTES and tiling.stages >= 3
     assert tiling.splits == 1 or m * n <= costs.FEW_RESULTS
     assert m * n > costs.FEW_RESULTS or k / tiling.splits <= costs.MAX_UNSPLIT
 
@@ -57,6 +58,13 @@ def test_the_choice_fills_the_last_wave(n):
     tiling = costs.choose(square(n), 132)
     waves = -(-math.prod(tiling.grid(n, n)) * tiling.cluster // 132)
     assert n * n / (waves * 132 * tiling.rows * tiling.columns) > 0.87
+
+
+@pytest.mark.parametrize("m", [1, 8, 32, 128])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (14336, 4096), (4096, 14336), (1024, 8192)])
+def test_a_skinny_product_takes_one_launch(m, n, k):
+    tiling = costs.choose(costs.Product(m, n, k, k, k), 132)
+    assert tiling.splits == 1 or tiling.joined
 
 
 def test_misaligned_rows_make_blocks_share_their_loads():
@@ -104,22 +112,26 @@ def test_a_cluster_sums_its_splits_with_no_second_launch(joined, launched, gpu):
         ("half", Tiling(16, 1), torch.float16, (True, False), 4),
         ("half", Tiling(256, 2, share="A"), torch.bfloat16, (False, True), 4),
         ("half", Tiling(208, 2, 2, share="B"), torch.float16, (True, True), 8),
+        ("half", Tiling(176, 3, share="AB"), torch.float16, (True, False), 4),
         ("half", Tiling(192, 3), torch.float16, (False, False), 4),
-        ("half", Tiling(16, 1, splits=8, direct=True), torch.bfloat16, (True, True), 4),
-        ("half", Tiling(128, 2, splits=3, direct=True), torch.float16, (True, False), 4),
+        ("half", Tiling(16, 1, splits=8, direct=True, joined=True), torch.bfloat16, (True, True), 4),
+        ("half", Tiling(128, 2, splits=4, direct=True, joined=True), torch.float16, (True, False), 4),
         ("single", split_fp32.TILING, torch.float16, (True, True), 6),
     ],
 )
-@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("biased", "is_odd"), [(False, False), (True, False), (True, True)])
 def test_the_hopper_kernels_neither_spill_nor_wait_between_products(
-    stem, tiling, dtype, along_k, products, biased
+    stem, tiling, dtype, along_k, products, biased, is_odd
 ):
-    code = sc.disassemble(hopper.kernel(stem, tiling, dtype, along_k, False, biased), "sm_90")
+    if is_odd:
+        tiling = tiling._replace(rows=min(tiling.rows, costs.MAX_ODD_ROWS[tiling.consumers, tiling.slabs]))
+        tiling = tiling._replace(rows=tiling.rows if along_k[0] else tiling.rows // 64 * 64)
+    in_bulk = not (is_odd or tiling.direct)
+    code = sc.disassemble(hopper.kernel(stem, tiling, dtype, along_k, False, biased, in_bulk), "sm_90")
     ((opcode, count),) = code["matrix"].items()
     assert (opcode.split(".")[:2], count) == (["HGMMA", f"64x{tiling.rows}x16"], products)
     assert ("BF16" in opcode) == (dtype is torch.bfloat16)
-    # The largest tile has no register left for a bias, and spills a few words between tiles.
-    assert code["local_bytes"] <= 16 * (biased and tiling.rows * tiling.slabs > 400)
+    assert code["local_bytes"] == 0
     assert code["loads"]["bulk"] >= 2
     assert sum("WARPGROUP.DEPBAR" in line for line in code["instructions"]) <= 2
 

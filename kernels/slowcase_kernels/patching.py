@@ -21,7 +21,7 @@ OPERATORS = ("cat", "copy", "add", "sub", "mul", "div", "neg", "mm", "addmm")
 EXPRESSIONS = {"copy": "a", "add": "a + b", "sub": "a - b", "mul": "a * b", "div": "a / b", "neg": "-a"}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 LEAST_BYTES = 4 << 20  # below which the launch is all that counts
-LEAST_ROWS = 16
+LEAST_ROWS, SHORT_DEPTHS = 16, range(192, 1025)
 
 _switching = threading.Lock()
 _active: list["patch"] = []
@@ -42,10 +42,14 @@ def _elementwise(name: str, call: Call, out: torch.Tensor) -> Answer:
 
 
 def _product(call: Call, out: torch.Tensor) -> Answer:
-    """Only where a size is odd, so that cuBLAS cannot use its fast kernels. Elsewhere the two are level."""
-    a, b = call.operands[:2]
+    """Where an odd size keeps cuBLAS from its fast kernels, or its bias is a good part of a short product.
+
+    Elsewhere the two are level.
+    """
+    a, b, *bias = call.operands
     is_odd = out.shape[1] % 8 or not (products.as_operand(a) and products.as_operand(b.T))
-    return products.plan(call) if is_odd and min(*a.shape, *b.shape) >= LEAST_ROWS else None
+    is_short = bias and len(b) in SHORT_DEPTHS
+    return products.plan(call) if (is_odd or is_short) and min(*a.shape, *b.shape) >= LEAST_ROWS else None
 
 
 def _plan(call: Call) -> Answer:

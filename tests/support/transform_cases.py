@@ -7,7 +7,7 @@ import torch
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float32, torch.float64, torch.int8, torch.int32]
 KINDS = ["dense", "dense", "offset", "sliced", "channels last", "permuted", "permuted", "stepped"]
-SIZES = [1, 2, 3, 7, 8, 16, 24, 33, 49, 64, 70, 128, 136]
+SIZES = [1, 2, 3, 7, 8, 16, 24, 33, 49, 64, 67, 70, 128, 136, 1027]
 
 
 def tensor(rng, shape, dtype, device, kind):

@@ -16,6 +16,7 @@ from slowcase_kernels.common.torch_internals import in_forward_ad
 LATER: Literal["later"] = "later"
 CALM_SECONDS, SIGHTINGS, MOST_SEEN = 0.05, 3, 4096
 NUMBERS = (bool, int, float)
+Operands = Sequence[Any] | dict[str, Any]  # or a call's keywords, in their order
 
 
 class Call(NamedTuple):
@@ -65,7 +66,7 @@ class Operation:
         self._planner, self._gradient, self._reads = Planner(plan), gradient, reads
         self._memo = Memo[dict[Hashable, Plan | None]](lambda *_: {})
         self._seen: dict[Hashable, int] = {}
-        self.run: Callable[[Sequence[Any], int, torch.Tensor | None, bool], torch.Tensor | None]
+        self.run: Callable[[Operands, int, torch.Tensor | None, bool], torch.Tensor | None]
         self.run = self._from_python
 
     def _is_saved_natively(self, value: Any) -> bool:
@@ -74,8 +75,12 @@ class Operation:
         return saves and native.takes(value)
 
     def _from_python(
-        self, operands: Sequence[Any], option: int, out: torch.Tensor | None, insist: bool
+        self, operands: Operands, option: int, out: torch.Tensor | None, insist: bool
     ) -> torch.Tensor | None:
+        if isinstance(operands, dict):
+            if self._gradient == "cat":
+                return None
+            operands = list(operands.values())
         if self._gradient != "cat" and any(map(self._is_saved_natively, operands)):
             # The launchers save different tensors, and a checkpoint needs the same in both its passes.
             native.wait()

@@ -28,7 +28,7 @@ def transform(
     """
     if is_compiling():  # which fuses it by itself
         return _by_torch(_tree(expression), operands, out)
-    result = _as_named(expression, *operands).run((*operands.values(),), 0, out, False)
+    result = _as_named(expression, *operands).run(operands, 0, out, False)
     return _checked(expression, operands, out) if result is None else result
 
 

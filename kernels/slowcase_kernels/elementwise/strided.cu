@@ -10,6 +10,9 @@
 #define TAKE_ITEM(x, T, ...) const T x = x##_packs[u][i];
 #define READ_ELEMENT(x, T, ...) const T x = read<T>(args.x + place.offset(args.x##_strides));
 
+DEVICE bool exists(const Arguments& args, Index index) { return index < (Index)args.extent && Place(args, index).at[0] < (Index)args.width; }
+DEVICE Place place_or_start(const Arguments& args, Index index) { return Place(args, exists(args, index) ? index : 0); }
+
 extern "C" __global__ void __launch_bounds__(THREADS) NAME(const Arguments args) {
     const Index first = ((Index)blockIdx.x * UNROLL * THREADS + threadIdx.x) * ITEMS, extent = args.extent;
     SCALARS(READ_SCALAR) INPUTS(DECLARE_PACKS)
@@ -37,13 +40,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) NAME(const Arguments args)
 #pragma unroll 1
     for (int u = 0; RAGGED && u < UNROLL; u++) {
         if (whole >> u & 1) continue;
+        Pack<Out> result;  // all the loads come first, or each would wait for the store before it
+#pragma unroll
+        for (int i = 0; i < ITEMS; i++) {
+            const Place place = place_or_start(args, first + u * THREADS * ITEMS + i);
+            INPUTS(READ_ELEMENT)
+            result.item[i] = EXPRESSION;
+        }
 #pragma unroll
         for (int i = 0; i < ITEMS; i++) {
             const Index index = first + u * THREADS * ITEMS + i;
-            const Place place(args, index);
-            if (index >= extent || place.at[0] >= (Index)args.width) continue;
-            INPUTS(READ_ELEMENT)
-            write<Out>(args.out + place.offset(args.out_strides), EXPRESSION);
+            if (exists(args, index)) write<Out>(args.out + Place(args, index).offset(args.out_strides), result.item[i]);
         }
     }
 }

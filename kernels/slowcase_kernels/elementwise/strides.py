@@ -13,10 +13,9 @@ from slowcase_kernels.common.plans import Addresses, Launch, Part, divisor
 from slowcase_kernels.common.runtime import shared_kernel
 from slowcase_kernels.elementwise.mapping import WORD, Array, Element, Map, best_shape
 
-THREADS, IN_FLIGHT, MOST_UNROLL = 128, 64, 8  # IN_FLIGHT is of each thread, in bytes
+THREADS, IN_FLIGHT, MOST_UNROLL = 128, 32, 8  # IN_FLIGHT is of each thread, in bytes
 LEAST_TURNED, MOST_TURNED = 16, 3  # elements along each axis, and inputs
-LONG_ROW = 64
-TILES = (64, 32)
+SHORT_ROW, LONG_ROW = 64, 1024  # elements
 BITS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
 
 
@@ -102,8 +101,9 @@ class Strided:
             return [_mode(self._strides(i), counted, offset, items) for i, offset in enumerate(self._offsets)]
 
         # On short rows, narrower packs cost less than many that pass a row's end.
-        while items > 1 and width < LONG_ROW and width % items:
-            items //= 2
+        whole = math.gcd(width, items)
+        if width < SHORT_ROW or (width < LONG_ROW and whole * self._widest >= 4):
+            items = whole
         # Count so that the output's packs are whole: with rows rounded up if they are padded.
         while True:
             ways = [[-(-width // items) * items, *outer], [width, *outer]]
@@ -131,7 +131,7 @@ class Strided:
         if inner.size < LEAST_TURNED or not (chosen := turned_along(second)[:MOST_TURNED]):
             return None
         self._axes = [inner, second, *(axis for axis in others if axis is not second)]
-        tile, items = TILES[self._widest > 2], WORD // self._widest
+        tile, items = 64 if self._widest <= 2 else 32, WORD // self._widest
 
         def mode(array: int) -> str:
             strides, length = self._strides(array), inner.size

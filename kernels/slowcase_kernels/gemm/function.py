@@ -27,6 +27,8 @@ def matmul(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor | None = None)
         return product
     if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
         return _torch_matmul(a, b, out=out)
+    if is_direct and out is None and _is_small_fp32(a, b):
+        return _torch_matmul(a, b)
     if a.ndim > 2 and b.ndim == 2 and out is None:  # a batch through a linear layer
         return _unplanned(a.flatten(0, -2), b, None).view(*a.shape[:-1], b.shape[1])
     return _unplanned(a, b, out)
@@ -42,6 +44,14 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     if not (is_plain(operands) and _is_large_fp32(x, weight, bias)):
         return _torch_linear(x, weight, bias)
     return matmul(x, weight.T) if bias is None else matmul(x, weight.T) + bias
+
+
+def _is_small_fp32(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A short cut to torch, which the other checks would reach in twice its time."""
+    if not (a.dtype is torch.float32 and a.is_cuda and b.ndim == 2):
+        return False
+    is_small = a.numel() * b.shape[1] < split_fp32.LEAST_MULTIPLICATIONS
+    return is_small and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 
 def _is_large_fp32(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:

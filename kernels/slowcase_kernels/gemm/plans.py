@@ -98,10 +98,8 @@ def plan(call: Call, tiling: Tiling | None = None) -> Answer:
     form = Form.of(torch.empty(*a.shape[:-1], n, dtype=a.dtype, device="meta") if out is None else out)
     steps = (n, 1) if out is None else out.stride()
     is_aligned = n % 8 == 0 and (out is None or out.data_ptr() % 16 == 0)
-    tiling = tiling or _tiling(
-        costs.Product(m, n, k, left.matrix.pitch, right.matrix.pitch, left.along_k), sms
-    )
-    rows = as_rows((m, n), steps) if is_aligned else None
+    rows, pitches = as_rows((m, n), steps) if is_aligned else None, (left.matrix.pitch, right.matrix.pitch)
+    tiling = tiling or _tiling(costs.Product(m, n, k, *pitches, left.along_k, bool(rows)), sms)
     product = HalfProduct((m, n, k), (left, right), rows, a.dtype, tiling, sms, biased=bias is not None)
     launches += product.launches(Slots(slots[0], slots[1], 2, result, result + 1 + len(scratch)), steps)
     return Plan(a.device, form, launches, scratch + product.scratch)

@@ -21,6 +21,7 @@ from slowcase_kernels.gemm.triton_launches import Pointer
 
 A, B, OUT, A_PARTS, B_PARTS, COUNTERS = range(6)  # the slots
 CLEARED = 1024  # counters, by one program
+LEAST_MULTIPLICATIONS = 1 << 32
 MAX_DEPTH = 1 << 24  # risks are counted in 32 bits
 TILING = Tiling(rows=128, consumers=2, share="A", direct=True)
 IN_DOUBLE = Tile(128, 64, depth=16, warps=4)
@@ -29,7 +30,7 @@ STRIPS = {True: (4, 512), False: (32, 64)}  # a program's rows and depth, by whe
 
 def suits(m: int, n: int, k: int) -> bool:
     """Below these sizes cuBLAS is faster end to end, or splits K and is more accurate."""
-    return min(m, n, k) >= 256 and m * n >= 1 << 20 and m * n * k >= 1 << 32 and k <= MAX_DEPTH
+    return min(m, n, k) >= 256 and m * n >= 1 << 20 and m * n * k >= LEAST_MULTIPLICATIONS and k <= MAX_DEPTH
 
 
 def risk_limit(depth: int) -> int:

@@ -37,7 +37,8 @@ class Tiling(NamedTuple):
 
     def usable(self, sms: int) -> int:
         """A cluster must lie in one group of 16 or so SMs, which larger ones do not fill."""
-        return sms if self.cluster * (self.splits if self.joined else 1) <= 2 else sms * 10 // 11
+        blocks = self.splits if self.joined else self.cluster
+        return sms if blocks <= 2 else sms * 10 // 11
 
     @property
     def stage_bytes(self) -> int:

@@ -32,18 +32,15 @@ namespace slowcase {
 #include "common/native/operation.h"
 #include "common/native/overrides.h"
 
-// False if one is neither a plain tensor nor a number that C++ can hold.
-bool read_operands(PyObject* values, Operands& operands) {
-    for (PyObject* value : c10::ArrayRef(PySequence_Fast_ITEMS(values), PySequence_Fast_GET_SIZE(values))) {
-        int overflows = 0;
-        if (THPVariable_CheckExact(value)) operands.push_back({&THPVariable_Unpack(value)});
-        else if (PyFloat_CheckExact(value)) operands.push_back({nullptr, PyFloat_AS_DOUBLE(value)});
-        else if (PyBool_Check(value)) operands.push_back({nullptr, value == Py_True});
-        else if (PyLong_CheckExact(value)) operands.push_back({nullptr, int64_t(PyLong_AsLongLongAndOverflow(value, &overflows))});
-        else return false;
-        if (overflows) return false;
-    }
-    return true;
+// False if it is neither a plain tensor nor a number that C++ can hold.
+bool read_operand(PyObject* value, Operands& operands) {
+    int overflows = 0;
+    if (THPVariable_CheckExact(value)) operands.push_back({&THPVariable_Unpack(value)});
+    else if (PyFloat_CheckExact(value)) operands.push_back({nullptr, PyFloat_AS_DOUBLE(value)});
+    else if (PyBool_Check(value)) operands.push_back({nullptr, value == Py_True});
+    else if (PyLong_CheckExact(value)) operands.push_back({nullptr, int64_t(PyLong_AsLongLongAndOverflow(value, &overflows))});
+    else return false;
+    return !overflows;
 }
 
 at::Tensor run(Operation& operation, PyObject* values, PyObject* option, PyObject* out, bool insist) {
@@ -51,9 +48,16 @@ at::Tensor run(Operation& operation, PyObject* values, PyObject* option, PyObjec
     int overflows = 0;
     const bool is_plain = PyLong_CheckExact(option) && (out == Py_None || THPVariable_CheckExact(out));
     const int64_t number = is_plain ? PyLong_AsLongLongAndOverflow(option, &overflows) : 0;
-    if (!is_plain || overflows || !(PyList_Check(values) || PyTuple_Check(values))) return {};
-    const py::tuple held = py::reinterpret_borrow<py::object>(values);  // another thread may change a list
-    if (!read_operands(held.ptr(), operands)) return {};
+    if (!is_plain || overflows) return {};
+    py::object held;
+    if (PyList_Check(values) || PyTuple_Check(values)) {
+        held = py::tuple(py::reinterpret_borrow<py::object>(values));  // another thread may change a list
+        for (PyObject* value : c10::ArrayRef(PySequence_Fast_ITEMS(held.ptr()), PyTuple_GET_SIZE(held.ptr())))
+            if (!read_operand(value, operands)) return {};
+    } else if (PyDict_CheckExact(values) && operation.kind != Operation::CAT) {  // a call's own keywords
+        for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(values))
+            if (!read_operand(value.ptr(), operands)) return {};
+    }
     const py::gil_scoped_release launching_may_wait;
     return operation.run(operands, number, out == Py_None ? nullptr : &THPVariable_Unpack(out), insist);
 }
@@ -74,7 +78,7 @@ PyObject* run_from_python(PyObject* capsule, PyObject* const* arguments, Py_ssiz
 py::object runner(py::object planner, std::string gradient, std::vector<Numbers> reads) {
     static PyMethodDef method = {"run", (PyCFunction)run_from_python, METH_FASTCALL};
     const py::capsule owner(new Operation(planner, gradient, reads), [](void* operation) {
-        if (((Operation*)operation)->gradient != "product") delete (Operation*)operation;  // whose backward passes use it
+        if (((Operation*)operation)->kind != Operation::PRODUCT) delete (Operation*)operation;  // whose backward passes use it
     });
     return py::reinterpret_steal<py::object>(PyCFunction_New(&method, owner.ptr()));
 }

@@ -5,12 +5,13 @@ using torch::autograd::variable_list;
 
 struct Operation {
     Plans plans;
-    std::string gradient;
+    enum { UNTRACKED, CAT, PRODUCT, TRANSFORM } kind;
     c10::IValue name_and_slots;  // made once, for the backward passes
     std::vector<Numbers> reads;
 
     Operation(py::object planner, std::string gradient, std::vector<Numbers> reads)
-        : plans(planner), gradient(gradient), name_and_slots(std::tuple(gradient, int64_t(reads.size()))), reads(reads) {}
+        : plans(planner), kind(gradient.empty() ? UNTRACKED : gradient == "cat" ? CAT : gradient == "product" ? PRODUCT : TRANSFORM),
+          name_and_slots(std::tuple(gradient, int64_t(reads.size()))), reads(reads) {}
 
     // Undefined for a call that is not to be ours.
     at::Tensor run(const Operands& operands, int64_t option, const at::Tensor* out, bool insist);
@@ -151,20 +152,22 @@ bool is_intercepted() { return !c10::default_included_set.isSupersetOf(c10::impl
 at::Tensor Operation::run(const Operands& operands, int64_t option, const at::Tensor* out, bool insist) {
     bool is_tracked = false, is_dual = false;
     const auto look_at = [&](const at::Tensor* tensor) {
-        if (tensor) is_tracked |= tensor->requires_grad(), is_dual |= tensor->_fw_grad(0).defined();
+        const torch::autograd::AutogradMeta* meta = tensor ? torch::autograd::impl::get_autograd_meta(*tensor) : nullptr;
+        if (meta) is_tracked |= meta->requires_grad();
+        if (meta && (meta->fw_grad_ || meta->is_view_)) is_dual |= tensor->_fw_grad(0).defined();  // which takes a lock
     };
     if (is_intercepted()) return {};
     for (const Operand& operand : operands) look_at(operand.tensor);
     look_at(out);
     is_tracked &= at::GradMode::is_enabled();
-    if (is_dual || (is_tracked && (out || gradient.empty()))) return {};
+    if (is_dual || (is_tracked && (out || kind == UNTRACKED))) return {};
 
     // A checkpoint's second pass must save the same tensors as its first, so no tracked product is put off.
-    const Plans::Found plan = plans.get(operands, option, out, insist || (is_tracked && gradient == "product"));
+    const Plans::Found plan = plans.get(operands, option, out, insist || (is_tracked && kind == PRODUCT));
     if (!plan || (out && !insist && !is_apart(*out, operands, plan->in_place))) return {};
     if (out && !out->is_inference()) torch::autograd::impl::bump_version(*out);
     if (!is_tracked) return plan->run(operands, out);
-    if (gradient == "cat") return tracked_cat(*plan, operands, option);
-    if (gradient == "product") return tracked<Product>(*this, *plan, operands, option);
+    if (kind == CAT) return tracked_cat(*plan, operands, option);
+    if (kind == PRODUCT) return tracked<Product>(*this, *plan, operands, option);
     return tracked<Transform>(*this, *plan, operands, option);
 }

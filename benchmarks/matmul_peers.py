@@ -44,7 +44,7 @@ def random_shapes(count: int) -> list[Sizes]:
     draw = random.Random(1)
 
     def side(least: int, multiple: int) -> int:
-        return math.ceil(least * (8192 / least) ** draw.random() / multiple) * multiple
+        return math.ceil(least * math.pow(8192 / least, draw.random()) / multiple) * multiple
 
     return [(side(16, 1), side(256, multiple), side(256, multiple)) for multiple in (64, 8) * (count // 2)]
 

@@ -36,7 +36,7 @@ SKINNY = [(m, n, k) for m in (1, 8, 32, 128) for n, k in WEIGHTS]
 # GPT-2's last layer, and its two backward products.
 ODD = [(4096, 50257, 768), (4096, 768, 50257), (50257, 768, 4096)]
 MISFITS = [(2176, 2176, 2176), (312, 3360, 2008)]  # which suit no tile
-PEERS: dict[str, Product] = {"cuBLAS": torch.mm, "tuned": peers.tuned_cublas, "DeepGEMM": peers.deep_gemm}
+PEERS: dict[str, Product] = {"cuBLAS": torch.mm, "tuned": peers.tuned_cublas}
 
 
 def random_shapes(count: int) -> list[Sizes]:
@@ -147,8 +147,6 @@ def main(path: Path, *words: str) -> int:
         },
         "peers": {
             "float16 squares": partial(race, "float16", SQUARES),
-            "bfloat16 squares": partial(race, "bfloat16", SQUARES[::6]),  # DeepGEMM compiles for each
-            "bfloat16 skinny": partial(race, "bfloat16", SKINNY),
             "float16 random shapes": partial(race, "float16", random_shapes(32)),
             "odd widths": partial(race, "bfloat16", ODD),
         },

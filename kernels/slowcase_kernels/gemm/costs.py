@@ -11,14 +11,9 @@ from slowcase_kernels.gemm.tiling import DEPTH, Tiling
 
 # As many as fit in registers, by consumers and slabs.
 MAX_ROWS = {(1, 1): 256, (2, 1): 256, (3, 1): 192, (2, 2): 208}
-HUNGRY = Tiling(256, 2)  # as fast as its neighbours when rested, but 2% slower at the power limit
 MAX_ODD_ROWS = MAX_ROWS | {(3, 1): 160, (2, 2): 112}  # where threads store the result
-MISALIGNMENT = {
-    16: 741e-6,
-    32: 562e-6,
-    64: 590e-6,
-    128: 0.0,
-}  # the extra work for L2, by the alignment of rows
+HUNGRY = Tiling(256, 2)  # as fast as its neighbours when rested, but 2% slower at the power limit
+MISALIGNMENT = {16: 741e-6, 32: 562e-6, 64: 590e-6, 128: 0.0}  # L2's extra work, by the alignment of rows
 SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
 CLUSTERS, SKINNY = (2, 4, 8), 128  # the splits that one launch sums, and the most rows that it does so for
 FEW_RESULTS = 1_500_000  # up to which splitting K is considered

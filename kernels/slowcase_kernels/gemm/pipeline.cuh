@@ -113,8 +113,8 @@ DEVICE void run_pipeline(const Problem& problem, Consume consume, Finish finish)
     if (CLUSTER * JOINED > 1) arrive_in_cluster();  // joined blocks wait only when they have sums to send
     if (CLUSTER > 1) wait_for_cluster();
     else __syncthreads();
-    let_the_next_kernel_start();
     wait_for_the_last_kernel();
+    let_the_next_kernel_start();
 
     constexpr bool REBALANCE = CONSUMERS == 2 && REGISTERS > 168;
     if (warp >= 4 * CONSUMERS) {

@@ -11,7 +11,7 @@ struct Arguments {
 
 extern "C" __global__ void __launch_bounds__(THREADS) matmul_reduce(const Arguments args) {
     const u32 index = blockIdx.x * THREADS + threadIdx.x;
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
     if (index >= args.count) return;
     float sum = 0;
 #pragma unroll 8

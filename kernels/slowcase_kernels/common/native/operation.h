@@ -69,7 +69,7 @@ struct Transform : torch::autograd::Function<Transform> {
     static constexpr auto NAME = "TransformBackward";
 
     static void save(Backward<Transform>& node, const Operation& operation, const Operands& operands, int64_t) {
-        variable_list saved;              // by slot, or empty
+        variable_list saved;               // by slot, or empty
         std::vector<c10::IValue> numbers;  // likewise, with None for a tensor
         for (size_t slot = 0; slot < operands.size(); slot++) {
             const auto& [tensor, number] = operands[slot];

@@ -236,6 +236,23 @@ def test_the_native_backward_passes_are_ours_and_can_be_differentiated_again(gpu
 
 
 @only_native
+def test_the_native_backward_passes_take_batched_and_undefined_gradients(gpu):
+    x, weight = whole(4, 8), whole(8, 8)
+    slopes = [
+        torch.autograd.functional.jacobian(layer, (x, weight), vectorize=True)
+        for layer in (linear, functional.linear)
+    ]
+    assert all(map(torch.equal, *slopes)) and "matmul_half" in gpu.launched
+
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda context, y: y.sum())
+        backward = staticmethod(lambda context, gradient: None)
+
+    Stop.apply(transform("y * y", y=linear(x, weight.requires_grad_()))).backward()
+    assert weight.grad is None
+
+
+@only_native
 def test_a_native_product_can_be_checkpointed_and_is_freed_by_its_backward_pass(gpu):
     x, weight = whole(16, 8).requires_grad_(), whole(8, 8).requires_grad_()
     y = checkpoint(lambda x: linear(x * 2, weight), x, use_reentrant=False)

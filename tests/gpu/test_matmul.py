@@ -207,7 +207,7 @@ def test_a_new_thread():
 @on_hopper
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(3000, 2304, 768), (4096, 4096, 512), (300, 50257, 64), (8, 72, 8192)]
+    ("m", "n", "k"), [(3000, 2304, 768), (4096, 4096, 512), (300, 50257, 64), (8, 72, 8192), (2, 72, 2112)]
 )
 def test_linear_adds_its_bias_before_it_rounds(m, n, k, dtype, monkeypatch):
     for name in ("fp16", "bf16"):  # without the native launcher, the gradients are torch's

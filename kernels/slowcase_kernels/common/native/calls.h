@@ -50,7 +50,7 @@ bool is_apart(const at::Tensor& out, const Operands& operands, bool in_place) {
 }
 
 // Asking Python costs more than torch's whole call. So once it has put a kind off, those that follow closely are put
-// off here, until one has come often enough.
+// off here, until one has come often enough or is larger by an eighth.
 class Patience {
     using Clock = std::chrono::steady_clock;
     std::unordered_map<size_t, int> sightings;
@@ -61,7 +61,7 @@ class Patience {
 
    public:
     void begin(int64_t bytes, double calm_seconds, int enough_sightings) {
-        most_bytes = 2 * bytes, calm = decltype(calm)(calm_seconds), enough = enough_sightings, last_new = Clock::now();
+        most_bytes = bytes + bytes / 8, calm = decltype(calm)(calm_seconds), enough = enough_sightings, last_new = Clock::now();
     }
 
     int count(size_t kind) {

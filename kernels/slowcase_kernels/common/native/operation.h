@@ -55,7 +55,7 @@ struct Product : torch::autograd::Function<Product> {
             return result.defined() ? result : left.matmul(right);
         };
         const variable_list saved = context->get_saved_variables();
-        const at::Tensor &a = saved[0], &b = saved[1], rows = grads[0].flatten(0, -2);
+        const at::Tensor &a = saved[0], &b = saved[1], rows = grads[0].reshape({-1, grads[0].size(-1)});
         if (b.defined() && context->needs_input_grad(0)) found[0] = product(grads[0], is_linear ? b : b.t());
         if (a.defined() && context->needs_input_grad(1))
             found[1] = is_linear ? product(rows.t(), a.flatten(0, -2)) : product(a.flatten(0, -2).t(), rows);

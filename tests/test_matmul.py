@@ -112,7 +112,7 @@ def test_a_cluster_sums_its_splits_with_no_second_launch(joined, launched, gpu):
         ("half", Tiling(16, 1), torch.float16, (True, False), 4),
         ("half", Tiling(256, 2, share="A"), torch.bfloat16, (False, True), 4),
         ("half", Tiling(208, 2, 2, share="B"), torch.float16, (True, True), 8),
-        ("half", Tiling(176, 3, share="AB"), torch.float16, (True, False), 4),
+        ("half", Tiling(176, 3, share="AAB"), torch.float16, (True, False), 4),
         ("half", Tiling(192, 3), torch.float16, (False, False), 4),
         ("half", Tiling(16, 1, splits=8, direct=True, joined=True), torch.bfloat16, (True, True), 4),
         ("half", Tiling(128, 2, splits=4, direct=True, joined=True), torch.float16, (True, False), 4),

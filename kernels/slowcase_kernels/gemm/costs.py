@@ -1,6 +1,6 @@
 """The cost model that picks a tiling from a product's sizes. Needs no GPU.
 
-Its constants are microseconds, fitted to some 4,000 timings of 220 shapes on an H200 and an H100.
+Its constants are microseconds, fitted to some 7,000 timings of 280 shapes on an H200 and an H100.
 """
 
 import math
@@ -13,7 +13,8 @@ from slowcase_kernels.gemm.tiling import DEPTH, Tiling
 MAX_ROWS = {(1, 1): 256, (2, 1): 256, (3, 1): 192, (2, 2): 208}
 MAX_ODD_ROWS = MAX_ROWS | {(3, 1): 160, (2, 2): 112}  # where threads store the result
 HUNGRY = Tiling(256, 2)  # as fast as its neighbours when rested, but 2% slower at the power limit
-MISALIGNMENT = {16: 741e-6, 32: 562e-6, 64: 590e-6, 128: 0.0}  # L2's extra work, by the alignment of rows
+MISALIGNMENT = {16: 1050e-6, 32: 564e-6, 64: 584e-6, 128: 0.0}  # L2's extra work, by the alignment of rows
+SHARES = ("", "A", "B", "AB", "AA", "BB", "AAB", "ABB")
 SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
 CLUSTERS, SKINNY = (2, 4, 8), 128  # the splits that one launch sums, and the most rows that it does so for
 FEW_RESULTS = 1_500_000  # up to which splitting K is considered
@@ -39,7 +40,7 @@ def candidates(a_along_k: bool) -> list[Tiling]:
         Tiling(rows, *shape, share)
         for shape, most in MAX_ROWS.items()
         for rows in range(step, most + 1, step)
-        for share in ("", "A", "B", "AB")
+        for share in SHARES
         if share or Tiling(rows, *shape) != HUNGRY
     ]
 
@@ -49,28 +50,30 @@ def _slowest(*times: float) -> float:
     return float(sum([time**6 for time in times]) ** (1 / 6))
 
 
-def _summing(tiling: Tiling, results: int) -> float:
+def _summing(tiling: Tiling, results: int, waves: int) -> float:
     if tiling.joined:
-        return 0.65 + 0.11 * tiling.splits + 216e-6 * tiling.rows * tiling.columns
-    return 1.0 + tiling.splits * (0.137 + 1.15e-6 * results) if tiling.splits > 1 else 0
+        return waves * (0.365 + 0.082 * tiling.splits + 150e-6 * tiling.rows * tiling.columns)
+    return 0.96 + tiling.splits * (0.145 + 1.85e-6 * results) if tiling.splits > 1 else 0
+
+
+def _in_l2(tiling: Tiling, product: Product) -> float:
+    """For a stage of one block. Joined neighbours work on different parts of K, so they share no lines."""
+    of_a = tiling.rows / tiling.sharing("A") * (558e-6 + MISALIGNMENT[math.gcd(2 * product.a_pitch, 128)])
+    of_b = tiling.columns / tiling.sharing("B") * (1110e-6 + MISALIGNMENT[math.gcd(2 * product.b_pitch, 128)])
+    return (of_a + of_b) * (1.74 if tiling.joined else 1)
 
 
 def cost(tiling: Tiling, product: Product, sms: int) -> float:
-    m, n, k, a_pitch, b_pitch = product[:5]
+    m, n, k = product[:3]
     rows, columns, splits = tiling.rows, tiling.columns, tiling.splits
     tiles = math.prod(tiling.grid(m, n)) * tiling.cluster * splits
     waves = -(-tiles // tiling.usable(sms))
     busy = tiles / (waves * sms)  # a busy card lowers its clock, and shares its L2
-    misaligned = sum(
-        extent * MISALIGNMENT[math.gcd(2 * pitch, 128)] / (2 if operand in tiling.share else 1)
-        for operand, extent, pitch in (("A", rows, a_pitch), ("B", columns, b_pitch))
-    )
-    arithmetic = (11.8e-6 * rows * columns + 47.6e-6 * rows + 225e-6 * columns) * (1 + 0.577 * busy)
-    fetching = 0.05 + 487e-6 * (rows + columns) * (1 + 0.7 * busy)
-    step = _slowest(arithmetic, fetching, misaligned * (1 + 2.18 * busy))
-    on_chip = waves * (-(-k // (DEPTH * splits)) * step + 51.4e-6 * rows * columns)
-    in_memory = 2 * (m * k + k * n + m * n) / 5.23e6
-    return 1.8 + _slowest(on_chip, in_memory) + 0.37 * len(tiling.share) + _summing(tiling, m * n)
+    arithmetic = (14.2e-6 * rows * columns + 98.7e-6 * rows + 149e-6 * columns) * (1 + 0.292 * busy)
+    step = _slowest(arithmetic, 0.042 + 732e-6 * (rows + columns), _in_l2(tiling, product) * (0.223 + busy))
+    on_chip = waves * (-(-k // (DEPTH * splits)) * step + 58.6e-6 * rows * columns)
+    in_memory = 2 * (m * k + k * n + m * n) / 5.68e6
+    return 1.8 + _slowest(on_chip, in_memory) + (0.8 if tiling.share else 0) + _summing(tiling, m * n, waves)
 
 
 def _split(options: list[Tiling], m: int, k: int, least: int) -> list[Tiling]:
@@ -87,6 +90,8 @@ def _split(options: list[Tiling], m: int, k: int, least: int) -> list[Tiling]:
 def suitable(product: Product) -> list[Tiling]:
     m, n, k = product[:3]
     options = [t for t in candidates(product.a_along_k) if t.rows < m + 64 and t.columns < n + 64]
+    if product.a_pitch % 64 == product.b_pitch % 64 == 0:  # only misaligned rows repay larger clusters
+        options = [t for t in options if t.cluster <= 2]
     if not product.is_written_in_bulk:
         options = [t for t in options if t.rows <= MAX_ODD_ROWS[t.consumers, t.slabs]]
     if m * n <= FEW_RESULTS and k >= 1024:

@@ -29,8 +29,8 @@ class Operand(NamedTuple):
         matrix = as_rows(shape[::-1], strides[::-1])
         return matrix and cls(matrix, along_k=False)
 
-    def box_rows(self, extent: int, shared: bool) -> int:
-        return (extent if self.along_k else DEPTH) >> shared
+    def box_rows(self, extent: int, parts: int) -> int:
+        return (extent if self.along_k else DEPTH) // parts
 
 
 @cache
@@ -55,8 +55,8 @@ def kernel(
         CONSUMERS=tiling.consumers,
         SLABS=tiling.slabs,
         STAGES=tiling.stages,
-        SHARE_A="A" in tiling.share,
-        SHARE_B="B" in tiling.share,
+        SHARE_A=tiling.sharing("A"),
+        SHARE_B=tiling.sharing("B"),
         IN_BULK=in_bulk,
         BUFFERS=tiling.buffers.number,
         PIECE_ROWS=f"{tiling.buffers.rows}u",
@@ -95,8 +95,8 @@ class Pipeline:
 
     def __init__(self, sizes: tuple[int, int, int], a: Operand, b: Operand, tiling: Tiling, sms: int) -> None:
         m, n, k = sizes
-        self._a = a.matrix, a.box_rows(tiling.rows, "A" in tiling.share)
-        self._b = b.matrix, b.box_rows(tiling.columns, "B" in tiling.share)
+        self._a = a.matrix, a.box_rows(tiling.rows, tiling.sharing("A"))
+        self._b = b.matrix, b.box_rows(tiling.columns, tiling.sharing("B"))
         down, across = tiling.grid(m, n)
         steps = -(-k // DEPTH)
         split_steps = -(-steps // tiling.splits)
@@ -105,7 +105,7 @@ class Pipeline:
         self.blocks = (
             works if tiling.joined else tiling.cluster * min(works, tiling.usable(sms) // tiling.cluster)
         )
-        band = min(down, BAND_ROWS // (tiling.rows << ("B" in tiling.share)))
+        band = min(down, BAND_ROWS // (tiling.rows * tiling.sharing("B")))
         last = (max(0, -(-size // 8) * 8 - tile) for size, tile in ((m, tiling.rows), (n, tiling.columns)))
         self._sizes = struct.pack("10I24x", m, n, *last, down, across, band, steps, split_steps, works)
 

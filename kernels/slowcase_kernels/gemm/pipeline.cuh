@@ -3,18 +3,18 @@
 // The tensor cores compute its transpose, because their free extent comes in steps of 16 only for an
 // operand that is contiguous along K, as A usually is and B often is not.
 //   STAGES    in the ring, each 64 deep in K
-//   SHARE_A   blocks work in pairs side by side, and each fetches half of A for both
-//   SHARE_B   or one above the other, likewise for B. With both, they work in squares of four.
+//   SHARE_A   so many blocks work side by side in a cluster, and each fetches a part of A for them all
+//   SHARE_B   and so many one above the other, likewise for B
 //   JOINED    if over 1, a cluster of so many blocks takes one tile, and each block one split of K
 
 #include "gemm/hopper.cuh"
 
 constexpr u32 COLUMNS = 64 * CONSUMERS * SLABS, SLAB_BYTES = 64 * 128, A_BYTES = ROWS * 128;
-constexpr u32 STAGE_BYTES = A_BYTES + COLUMNS * 128, CLUSTER = (1 + SHARE_A) * (1 + SHARE_B);
+constexpr u32 STAGE_BYTES = A_BYTES + COLUMNS * 128, CLUSTER = SHARE_A * SHARE_B;
 
 // A block's place in its cluster.
-DEVICE u32 is_right() { return SHARE_A ? blockIdx.x % 2 : 0; }
-DEVICE u32 is_lower() { return SHARE_B ? blockIdx.x / (1 + SHARE_A) % 2 : 0; }
+DEVICE u32 place_across() { return blockIdx.x % SHARE_A; }
+DEVICE u32 place_down() { return blockIdx.x / SHARE_A % SHARE_B; }
 
 struct Problem {
     TensorMap a, b;
@@ -35,8 +35,8 @@ struct Work {
         const u32 tiles = problem.down * problem.across, in_band = problem.band * problem.across;
         const u32 top = number % tiles / in_band * problem.band, height = min(problem.band, problem.down - top);
         const u32 index = number % tiles - top * problem.across;
-        row = min(((top + index % height) * (1 + SHARE_B) + is_lower()) * ROWS, problem.last_row);
-        column = min((index / height * (1 + SHARE_A) + is_right()) * COLUMNS, problem.last_column);
+        row = min(((top + index % height) * SHARE_B + place_down()) * ROWS, problem.last_row);
+        column = min((index / height * SHARE_A + place_across()) * COLUMNS, problem.last_column);
         split = number / tiles, first_step = split * problem.split_steps;
         steps = min(problem.split_steps, problem.steps - first_step);
     }
@@ -67,25 +67,26 @@ struct Stage {
     }
 };
 
-template <bool ALONG_K, u32 EXTENT, bool SHARED>
-DEVICE void load_operand(u32 to, const TensorMap& map, u32 first, u32 step, u32 barrier, u32 half, u16 blocks) {
-    const u32 skip = half * (ALONG_K ? EXTENT : 64) / 2;
-    if (ALONG_K) load_box<SHARED>(to + skip * 128, map, 64 * step, first + skip, barrier, blocks);
+template <bool ALONG_K, u32 EXTENT, u32 PARTS>
+DEVICE void load_operand(u32 to, const TensorMap& map, u32 first, u32 step, u32 barrier, u32 part, u16 blocks) {
+    const u32 skip = part * (ALONG_K ? EXTENT : 64) / PARTS;
+    if (ALONG_K) load_box<(PARTS > 1)>(to + skip * 128, map, 64 * step, first + skip, barrier, blocks);
 #pragma unroll
     for (u32 slab = 0; !ALONG_K && slab < EXTENT / 64; slab++)
-        load_box<SHARED>(to + slab * SLAB_BYTES + skip * 128, map, first + 64 * slab, 64 * step + skip, barrier, blocks);
+        load_box<(PARTS > 1)>(to + slab * SLAB_BYTES + skip * 128, map, first + 64 * slab, 64 * step + skip, barrier, blocks);
 }
 
 DEVICE void produce(const Problem& problem, Work work, Stage stage) {
-    const u16 beside = 0b11 << 2 * is_lower(), above = SHARE_A ? 0b101 << is_right() : 0b11;  // a bit for each rank
+    constexpr u32 FIRST_ROW = (1 << SHARE_A) - 1, FIRST_COLUMN = ((1 << CLUSTER) - 1) / FIRST_ROW;  // a bit for each block
+    const u16 beside = FIRST_ROW << SHARE_A * place_down(), above = FIRST_COLUMN << place_across();
     // begin: produce
     do {
 #pragma unroll 1
         for (u32 step = work.first_step; step < work.first_step + work.steps; step++, stage.advance()) {
             wait(stage.empty(), stage.parity ^ 1);
             expect_bytes(stage.full(), STAGE_BYTES);
-            load_operand<A_ALONG_K, ROWS, SHARE_A>(stage.a(), problem.a, work.row, step, stage.full(), is_right(), beside);
-            load_operand<B_ALONG_K, COLUMNS, SHARE_B>(stage.b(0), problem.b, work.column, step, stage.full(), is_lower(), above);
+            load_operand<A_ALONG_K, ROWS, SHARE_A>(stage.a(), problem.a, work.row, step, stage.full(), place_across(), beside);
+            load_operand<B_ALONG_K, COLUMNS, SHARE_B>(stage.b(0), problem.b, work.column, step, stage.full(), place_down(), above);
         }
     } while (work.advance(problem));
     // end: produce
@@ -158,7 +159,7 @@ template <class T, class Convert> DEVICE void store_one_by_one(const Result<T>& 
     each_place(work, slab, [&](u32 i, u32 row, u32 column) { result.store(row, column, value(i)); });
 }
 
-#if SHARE_A || SHARE_B || JOINED > 1
+#if SHARE_A * SHARE_B * JOINED > 1
 #define KERNEL extern "C" __global__ void __cluster_dims__(JOINED * CLUSTER) __launch_bounds__(THREADS, 1)
 #else
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)

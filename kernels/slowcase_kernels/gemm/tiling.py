@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
     rows: int
     consumers: int
     slabs: int = 1
-    share: str = ""  # the operands that pairs of blocks fetch together: "A", "B", "AB" or none
+    share: str = ""  # each "A" or "B" doubles the blocks that fetch that operand together
     splits: int = 1
     direct: bool = False  # threads store the result from their registers
     joined: bool = False  # one cluster adds up a tile's splits: at most 8, of one slab, sharing nothing
@@ -34,6 +34,9 @@ class Tiling(NamedTuple):
     @property
     def cluster(self) -> int:
         return 1 << len(self.share)
+
+    def sharing(self, operand: str) -> int:
+        return 1 << self.share.count(operand)
 
     def usable(self, sms: int) -> int:
         """A cluster must lie in one group of 16 or so SMs, which larger ones do not fill."""
@@ -80,5 +83,5 @@ class Tiling(NamedTuple):
 
     def grid(self, m: int, n: int) -> tuple[int, int]:
         """Clusters' tiles, down and across."""
-        height, width = self.rows << ("B" in self.share), self.columns << ("A" in self.share)
+        height, width = self.rows * self.sharing("B"), self.columns * self.sharing("A")
         return -(-m // height), -(-n // width)

@@ -21,7 +21,7 @@ OPERATORS = ("cat", "copy", "add", "sub", "mul", "div", "neg", "mm", "addmm")
 EXPRESSIONS = {"copy": "a", "add": "a + b", "sub": "a - b", "mul": "a * b", "div": "a / b", "neg": "-a"}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 LEAST_BYTES = 4 << 20  # below which the launch is all that counts
-LEAST_ROWS, SHORT_DEPTHS = 16, range(192, 1025)
+LEAST_SIDE, SHORT_DEPTHS = 16, range(192, 1025)
 
 _switching = threading.Lock()
 _active: list["patch"] = []
@@ -49,7 +49,7 @@ def _product(call: Call, out: torch.Tensor) -> Answer:
     a, b, *bias = call.operands
     is_odd = out.shape[1] % 8 or not (products.as_operand(a) and products.as_operand(b.T))
     is_short = bias and len(b) in SHORT_DEPTHS
-    return products.plan(call) if (is_odd or is_short) and min(*a.shape, *b.shape) >= LEAST_ROWS else None
+    return products.plan(call) if (is_odd or is_short) and min(b.shape) >= LEAST_SIDE else None
 
 
 def _plan(call: Call) -> Answer:

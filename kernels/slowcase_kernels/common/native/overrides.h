@@ -7,6 +7,8 @@ using at::Tensor;
 // In the order of patching.py's OPERATORS.
 enum Operator { CAT, COPY, ADD, SUB, MUL, DIV, NEG, MM, ADDMM, OPERATORS };
 
+constexpr int64_t LEAST_ROWS = 16;
+
 struct Patch {
     Plans plans;
     std::atomic<bool> is_on, takes_products;
@@ -66,7 +68,8 @@ template <class Original> Tensor binary(Operator op, const Tensor& a, const Tens
 }
 
 template <class Original> Tensor product(const Tensor& a, const Tensor& b, const Tensor* bias, bool is_plain, const Tensor* out, Original by_torch) {
-    if (!is_plain || !is_worth_a_look(MM, bytes_of(a) + bytes_of(b))) return by_torch();
+    // Decoding makes hundreds of products a step with a few rows, and looking each up would cost it 1%.
+    if (!is_plain || a.dim() != 2 || a.size(0) < LEAST_ROWS || !is_worth_a_look(MM, bytes_of(a) + bytes_of(b))) return by_torch();
     return bias ? offer(ADDMM, 0, {{&a}, {&b}, {bias}}, out, by_torch) : offer(MM, 0, {{&a}, {&b}}, out, by_torch);
 }
 

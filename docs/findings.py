@@ -1,10 +1,13 @@
-"""Rewrite the casebook's figures in the README and results.md from recordings: python docs/findings.py"""
+"""Rewrite the figures in the README and results.md from data/: python docs/findings.py"""
 
 import base64
 import re
 import sys
 import tempfile
 from pathlib import Path
+
+import benchmark_tables
+from benchmark_tables import table
 
 from slowcase import cli
 from slowcase.casebook.catalog import HOME
@@ -15,13 +18,9 @@ from slowcase.site.summaries import Summary
 GENERATED = re.compile(r"(?s)(?<=<!-- begin: written by docs/findings.py -->\n).*?(?=<!-- end -->)")
 
 
-def _row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |\n"
-
-
 def _findings(cases: list[Summary]) -> str:
-    rows = (_row(*(case.finding[part] for part in ("report", "cause", "fix"))) for case in cases)
-    return _row("report", "cause", "fix") + "|---|---|---|\n" + "".join(rows)
+    parts = ("report", "cause", "fix")
+    return table(parts, ([case.finding[part] for part in parts] for case in cases))
 
 
 def _results(case: Summary, out: Path) -> str:
@@ -29,9 +28,9 @@ def _results(case: Summary, out: Path) -> str:
     runs = {str(run.label).upper(): run for run in [case, *(Summary(**other["summary"]) for other in others)]}
     (alt,) = re.findall(r' alt="([^"]+)', case.answer)
     text = f"### {case.title}\n\n![{alt}](figures/{case.name}.png)\n\n"
-    text += _row(f"`slowcase run {case.name}`", *runs) + "|---" * (1 + len(runs)) + "|\n"
-    for measure in case.figures:
-        text += _row(measure, *(run.figures.get(measure, "") for run in runs.values()))
+    measures = dict.fromkeys(measure for run in runs.values() for measure in run.figures)
+    rows = ([measure, *(run.figures.get(measure, "") for run in runs.values())] for measure in measures)
+    text += table([f"`slowcase run {case.name}`", *runs], rows)
     for claim in case.claims:
         if false_on := [label for label, run in runs.items() if run.claims.get(claim) is False]:
             text += f"\nFalse on the {' and the '.join(false_on)}: “{claim}” "
@@ -39,14 +38,22 @@ def _results(case: Summary, out: Path) -> str:
     return text
 
 
+def _filled(path: Path, blocks: list[str]) -> str:
+    around = GENERATED.split(path.read_text())
+    return "".join(text + block for text, block in zip(around, [*blocks, ""], strict=True))
+
+
 def rewritten(out: Path) -> dict[Path, str]:
     """From the pages in `out`."""
     cases = index.listed(out)
     parts = {
-        HOME / "README.md": _findings(cases),
-        HOME / "docs/results.md": "\n".join(_results(case, out) for case in cases),
+        HOME / "README.md": [_findings(cases), benchmark_tables.for_readme()],
+        HOME / "docs/results.md": [
+            "\n".join(_results(case, out) for case in cases),
+            *benchmark_tables.for_results(),
+        ],
     }
-    return {path: part.join(GENERATED.split(path.read_text())) for path, part in parts.items()}
+    return {path: _filled(path, blocks) for path, blocks in parts.items()}
 
 
 def main(out: Path) -> None:

@@ -47,7 +47,8 @@ def site(tmp_path_factory):
     return out
 
 
-def test_the_published_figures_are_those_of_the_recordings(site):
+def test_the_published_figures_are_those_of_the_recordings(site, monkeypatch):
+    monkeypatch.syspath_prepend(catalog.HOME / "docs")
     findings = runpy.run_path(str(catalog.HOME / "docs/findings.py"))
     for path, text in findings["rewritten"](site).items():
         assert path.read_text() == text, "run python docs/findings.py"

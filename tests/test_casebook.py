@@ -20,14 +20,13 @@ FALSE_ON = {
         "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": "it reaches 0.851",
     },
     "h100": {
-        "No size is under 0.93 of cuBLAS.": "Size 2176 runs at 0.857x",
         "transform is clearly ahead of CUB in kernel time.": "within 1% counts as the same",
         "The hint is not paid for by the kernels that follow.": "So count on no gain from it",
         "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": "it reaches 0.864",
         "On the smaller ones it is within 0.5 µs or 3% of torch.": "further behind on 2 of 120",
     },
 }
-UNTRIED_ON = {"h200": "From the two executables", "h100": "On the same GPU"}
+UNTRIED_ON = {"h200": (), "h100": ("On the same GPU",)}
 
 
 def replay(name, out, *arguments):

@@ -60,8 +60,7 @@ def why_absent(table: pd.DataFrame) -> dict[str, str]:
     return {row.contender: row.reason for row in table.itertuples() if row.status != "ok"}
 
 
-def race(dtype: str, shapes: list[Sizes]) -> Row:
-    rivals = {"cuBLAS": torch.mm} if shapes is ODD else PEERS
+def race(dtype: str, shapes: list[Sizes], rivals: dict[str, Product] = PEERS) -> Row:
     raced = sc.race(
         {**rivals, "matmul": matmul},
         partial(operands, dtype),
@@ -70,12 +69,10 @@ def race(dtype: str, shapes: list[Sizes]) -> Row:
     )
     absent = why_absent(raced.table)
     present = [name for name in rivals if name not in absent]
-    by_shape, over = raced.speedups("matmul", present).ratio, {name: [name] for name in present}
+    by_shape = raced.speedups("matmul", present).ratio
     return {
-        "over": {
-            name: f"{raced.speedup('matmul', over=rivals):.3f}"
-            for name, rivals in (over | {"the fastest": present}).items()
-        },
+        "over": {name: f"{raced.speedup('matmul', over=name):.3f}" for name in present}
+        | {"the fastest": f"{raced.speedup('matmul', over=present):.3f}"},
         "us": raced.wide("time_us").to_dict("split"),
         "by_shape": by_shape.set_axis(map(str, by_shape.index)).to_dict(),
         "absent": absent,
@@ -148,7 +145,7 @@ def main(path: Path, *words: str) -> int:
         "peers": {
             "float16 squares": partial(race, "float16", SQUARES),
             "float16 random shapes": partial(race, "float16", random_shapes(32)),
-            "odd widths": partial(race, "bfloat16", ODD),
+            "odd widths": partial(race, "bfloat16", ODD, {"cuBLAS": torch.mm}),
         },
         "tilings": {str(sizes): partial(tilings, *sizes) for sizes in MISFITS + SKINNY},
     }

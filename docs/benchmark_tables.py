@@ -8,7 +8,6 @@ from slowcase.casebook.catalog import HOME
 from slowcase.files import read_json
 
 Json = dict[str, Any]
-HOST_BOUND = ("Llama generating", "DenseNet-121, one image")
 CARDS: dict[str, Json] = {
     path.stem.upper(): read_json(path) | read_json(HOME / "data/matmul_peers" / path.name)
     for path in sorted(HOME.glob("data/fixes/*.json"), reverse=True)
@@ -39,7 +38,8 @@ def _models(card: Json) -> Json:
 
 
 def _on_the_ten(rows: Json, contender: str) -> str:
-    return _spread(_gain(row, contender) for name, row in rows.items() if name not in HOST_BOUND)
+    """The steps that the host bounds are not compiled, and not among them."""
+    return _spread(_gain(rows[name], contender) for name in _compiled()[1])
 
 
 def _with_interval(row: Json, contender: str) -> str:
@@ -54,7 +54,7 @@ def _compiled() -> tuple[str, Json]:
 def _patch() -> str:
     (label, compiled), by_card = _compiled(), list(map(_models, CARDS.values()))
     rows = []
-    for name in [*compiled, *HOST_BOUND]:
+    for name in compiled | by_card[0]:
         rival = ["", "", ""]
         if row := compiled.get(name):
             seconds = row["first_four_calls_s"]["torch.compile"]

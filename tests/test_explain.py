@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 from pathlib import Path
 
 import cupy
@@ -246,6 +247,20 @@ def test_a_loss_that_the_speedup_calls_clear_is_not_called_unclear(slow, ending)
     times = {"slow": slow, "fast": [1000] * 6}
     timed = {who: Entry(timer="wall", time_ns=ns, host_ns=ns, end_to_end_ns=ns) for who, ns in times.items()}
     assert explain(Case({}, timed, "cold"), ("slow", "fast"), None).headline.endswith(ending)
+
+
+@pytest.mark.parametrize(("stalled_to", "is_doubted"), [(0.99, False), (1.1, True)])
+@pytest.mark.parametrize("name", PLANTED)
+def test_one_stalled_round_of_six_hides_no_large_gap_and_invents_none(name, stalled_to, is_doubted):
+    trial = load(name)
+    slow, fast = (trial["case"]["entries"][side] for side in ("slow", "fast"))
+    for key in ("time_ns", "host_ns", "end_to_end_ns"):
+        slow[key], fast[key] = ([statistics.median(side[key])] * 6 for side in (slow, fast))
+        fast[key][0] = stalled_to * slow[key][0]
+    found = explained(trial)
+    is_large = trial["cause"] and trial["name"] != "one tile too many"  # which is 1.16x
+    assert [cause.kind for cause in found.causes[:1]] == ([trial["cause"]] if is_large else [])
+    assert ("confirm that with more rounds" in found.headline) == bool(is_large and is_doubted)
 
 
 @pytest.mark.parametrize("name", TRIALS)

@@ -15,7 +15,7 @@ from slowcase import cli
 from slowcase.gpu import cards, injection
 from slowcase.racing import commands
 from slowcase.racing.versus import measure
-from slowcase.results.versus import Versus, matched
+from slowcase.results.versus import Versus, differ_in, matched
 
 TESTS = Path(__file__).parent
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -49,6 +49,13 @@ def sleepers():
     """Of this test, and not of one beside it."""
     found = psutil.process_iter(["cmdline", "cwd"])
     return [p for p in found if p.info == {"cmdline": ["sleep", "77"], "cwd": str(Path.cwd())}]
+
+
+def test_one_stalled_run_does_not_keep_us_from_looking_inside_the_kernels():
+    slow, stalled = {"kernel time": [2000] * 6}, {"kernel time": [2500] + [1000] * 5}
+    assert differ_in([slow, stalled], "kernel time")
+    assert differ_in([stalled, slow], "kernel time")
+    assert not differ_in([stalled, {"kernel time": [1000] * 6}], "kernel time")
 
 
 def test_the_trace_has_every_process_of_a_command_on_one_clock(program):

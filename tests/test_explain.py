@@ -241,7 +241,11 @@ def test_the_case_with_the_clearest_gap_is_explained_and_not_the_noisiest():
 
 @pytest.mark.parametrize(
     ("slow", "ending"),
-    [([1020, 1100] * 3, "too small a loss to explain."), ([990, 1100] * 3, "no clear loss.")],
+    [
+        ([1020, 1100] * 3, "too small a loss to explain."),
+        ([990, 1100] * 3, "no clear loss."),
+        ([10] * 5 + [5000], "so it is the faster one."),
+    ],
 )
 def test_a_loss_that_the_speedup_calls_clear_is_not_called_unclear(slow, ending):
     times = {"slow": slow, "fast": [1000] * 6}

@@ -15,9 +15,11 @@ import slowcase as sc
 from slowcase import cli
 from slowcase.errors import UsageError
 from slowcase.gpu import torch_internals
+from slowcase.model.stats import Interval
 from slowcase.model.step import Step
-from slowcase.profiling import steps, watching
+from slowcase.profiling import steps, verifying, watching
 from slowcase.profiling.pace import Pace
+from slowcase.profiling.remedies import Remedy
 from slowcase.profiling.result import Profile
 
 
@@ -170,8 +172,14 @@ def test_verify_combines_the_remedies_that_help():
 
         return lambda step: lambda: call(step)
 
-    found = sc.profile(step).verify({name: without(name) for name in naps}, only=[], budget=0.01)
-    assert found.best.remedy == "a + b"
+    found = sc.profile(step).verify({name: without(name) for name in naps}, only=[], budget=1)
+    assert found.best.remedy == "a + b"  # the budget buys enough rounds to outvote a stall
+
+
+def test_a_remedy_that_stalled_once_is_still_tried_with_the_others():
+    a, b, idle = (Remedy(name, None, "") for name in ("a", "b", "idle"))
+    tried = [(a, Interval(2, 1.9, 2.1)), (b, Interval(2, 0.6, 2.1)), (idle, Interval(1.05, 0.6, 1.1))]
+    assert verifying._combinations(tried) == [[a, b]]
 
 
 def test_a_case_has_the_real_arguments_and_runs(tmp_path):

@@ -18,7 +18,6 @@ from slowcase.model.step import Ceilings
 
 # Below these ratios there is no gap to explain. The host's time is the noisier.
 LEAST_GAP, LEAST_END_TO_END_GAP = 1.03, 1.2
-FAR_BEYOND = 1.2  # a median this far past them is a gap, whatever its interval
 NEAR_ITS_CEILING = 0.8
 NOT_RECORDED = "The recording has no evidence for this case: only a live run can gather it."
 
@@ -62,19 +61,15 @@ def _side(name: str, entry: Entry, facts: Facts, ceilings: Ceilings | None) -> S
     return Side(name, time if entry.held else min(time, whole), host, whole, facts, ceilings)
 
 
-def is_a_gap(loss: stats.Interval, least: float = LEAST_GAP) -> bool:
-    """With few rounds, one stall of the faster side sets the interval's low end."""
-    return loss.low > least or loss.ratio > FAR_BEYOND * least
-
-
 def _against_the_rival(case: Case, slow: Side, fast: Side, limits: dict[str, int]) -> tuple[Gap, str, bool]:
     entries = [case.entries[side.name] for side in (slow, fast)]
     kernel = stats.paired_ratio(*(entry.time_ns for entry in entries))
     whole = stats.paired_ratio(*(entry.end_to_end_ns for entry in entries))
     by_kernel = default_kind(entries) == "kernel"
-    main, on_gpu = kernel if by_kernel else whole, is_a_gap(kernel) and slow.us > fast.us
+    main = kernel if by_kernel else whole
+    on_gpu, on_host = kernel.points_above(LEAST_GAP) and slow.us > fast.us, whole.points_above(LEAST_GAP)
     moved = case.bytes or fast.profile["bytes"]
-    gap = Gap(slow, fast, on_gpu, is_a_gap(whole), moved, case.peak_gbs, case.cache, limits)
+    gap = Gap(slow, fast, on_gpu, on_host, moved, case.peak_gbs, case.cache, limits)
     # The paired ratios decide, but the sentence quotes the medians that stand in the table under it.
     in_kernel_time, end_to_end = slow.us / fast.us, slow.end_to_end_us / fast.end_to_end_us
     headline = (
@@ -84,12 +79,12 @@ def _against_the_rival(case: Case, slow: Side, fast: Side, limits: dict[str, int
         headline += f" in kernel time ({end_to_end:.2f} end to end)"
     elif all(entry.has_kernel_time for entry in entries):
         headline += f" end to end ({in_kernel_time:.2f} in kernel time)"
-    if (on_gpu or is_a_gap(whole, LEAST_END_TO_END_GAP)) if by_kernel else gap.on_host:
+    if (on_gpu or whole.points_above(LEAST_END_TO_END_GAP)) if by_kernel else on_host:
         loss = kernel if by_kernel and on_gpu else whole
         if loss.low <= 1:
             headline += ", but not in every round: confirm that with more rounds"
         return gap, f"{headline}.", True
-    if main.high < 1 / LEAST_GAP:
+    if main.points_below(1 / LEAST_GAP):
         ending = "so it is the faster one"
     elif main.low > 1 and main.verdict != "same":
         ending = "which is too small a loss to explain"

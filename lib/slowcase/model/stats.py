@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 SAME_WITHIN = 1.01
+FAR_BEYOND = 1.2
 Z = 1.96
 EXACT_UP_TO = 500  # samples; beyond, the normal approximation is as good, and takes no time
 
@@ -20,6 +21,13 @@ class Interval(NamedTuple):
     @property
     def half_width(self) -> float:
         return math.log(self.high / self.low) / 2
+
+    def points_above(self, mark: float) -> bool:
+        """Reason to look further, and no verdict: with few rounds, one stall sets an end of the interval."""
+        return self.low > mark or self.ratio > mark * FAR_BEYOND
+
+    def points_below(self, mark: float) -> bool:
+        return self.high < mark or self.ratio < mark / FAR_BEYOND
 
     @property
     def verdict(self) -> Verdict:

@@ -115,7 +115,9 @@ def _speedup(row: dict[str, Any]) -> stats.Interval:
 def _combinations(tried: list[tuple[Remedy, stats.Interval]]) -> list[list[Remedy]]:
     """All that helped; and those with a graph too, since faster kernels can leave a step launch-bound."""
     winners = [
-        (remedy, gain.ratio) for remedy, gain in tried if gain.low > 1 and gain.ratio > WORTH_COMBINING
+        (remedy, gain.ratio)
+        for remedy, gain in tried
+        if gain.points_above(1) and gain.ratio > WORTH_COMBINING
     ]
     best = {remedy.group or remedy.name: remedy for remedy, _ in sorted(winners, key=lambda pair: pair[1])}
     chosen = [remedy for remedy, _ in tried if remedy in best.values()]

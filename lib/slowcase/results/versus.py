@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from slowcase.explaining.explanation import Explanation, explain, is_a_gap
+from slowcase.explaining.explanation import LEAST_GAP, Explanation, explain
 from slowcase.explaining.finding import duration
 from slowcase.model import stats
 from slowcase.model.measurements import Case, Entry, Machine
@@ -25,8 +25,8 @@ Kernels = dict[str, dict[str, Any]]  # by name: launches, and each run's nanosec
 
 
 def differ_in(times: Sequence[dict[str, list[int]]], row: str) -> bool:
-    a, b = (side[row] for side in times)
-    return is_a_gap(stats.paired_ratio(a, b)) or is_a_gap(stats.paired_ratio(b, a))
+    ratio = stats.paired_ratio(times[0][row], times[1][row])
+    return ratio.points_above(LEAST_GAP) or ratio.points_below(1 / LEAST_GAP)
 
 
 def _stem(name: str) -> str:

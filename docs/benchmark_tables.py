@@ -1,5 +1,6 @@
 """The tables of benchmarks/fixes.py and benchmarks/matmul_peers.py, for findings.py to write."""
 
+from ast import literal_eval
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import geometric_mean
 from typing import Any
@@ -90,6 +91,7 @@ def _kernels(card: Json) -> dict[str, str]:
         shape: ratio for row in card["linear"].values() for shape, ratio in row.get("layers", {}).items()
     }
     even = [ratio for shape, ratio in layers.items() if "50257" not in shape]
+    (last_layer,) = (ratio for shape, ratio in layers.items() if "50257" in shape)
     squares, others, odd = (
         card["peers"][name]["by_shape"].values()
         for name in ("float16 squares", "float16 random shapes", "odd widths")
@@ -100,7 +102,7 @@ def _kernels(card: Json) -> dict[str, str]:
         ),
         "torch's share": _spread((share["torch"] for share in shares), ""),
         f"`linear` over torch's, on {len(even)} layers": _spread(even),
-        "on GPT-2's last layer, 50257 wide": f"{max(layers.values()):.2f}x",
+        "on GPT-2's last layer, 50257 wide": f"{last_layer:.2f}x",
         "that product for 4096 tokens, and its two backward ones, over cuBLAS": ", ".join(
             f"{r:.2f}x" for r in odd
         ),
@@ -112,10 +114,11 @@ def _kernels(card: Json) -> dict[str, str]:
 
 
 def _under_load(card: Json) -> dict[str, str]:
-    squares = card["sustained"]["float16"]["by_shape"].values()
+    squares = card["sustained"]["float16"]["by_shape"]
+    large = [row["ratio"] for shape, row in squares.items() if min(literal_eval(shape)) >= 2048]
     return {
         f"{len(squares)} fp16 squares": _sustained(card, "float16"),
-        "of those, from size 2048 up": _spread(row["ratio"] for row in list(squares)[(2048 - 256) // 128 :]),
+        "of those, from size 2048 up": _spread(large),
         "fp32 at 4096 and 8192": _sustained(card, "float32"),
     }
 

@@ -106,6 +106,16 @@ def test_any_edit_of_the_code_before_a_measurement_makes_it_stale_and_no_other(o
     assert f"stale ({what} changed)" in listed if what else "stale" not in listed
 
 
+def test_what_a_compiler_generated_is_not_the_users_code(monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path("moved").resolve()))
+    generate = "from torch._inductor.codecache import PyCodeCache\nmade = PyCodeCache.load('one = 1')"
+    measure = "import slowcase as sc\nsc.Lab('mine', source).probe('one', lambda: made.one)"
+    book = notebook("mine", generate, measure, parameters="source = 'auto'")
+    assert main(["record", book, "--label", "x"]) == 0
+    assert list(Path("moved").rglob("*.py"))
+    assert recording.read(Path("data/runs/mine/x.json")).sources == {}
+
+
 def test_an_edited_contender_runs_live_on_a_cpu_or_is_marked_and_a_new_name_still_replays(book):
     assert main(["run", write("a remark", "another")]) == 0
     assert provenance().startswith("Replayed") and "stale" not in provenance()

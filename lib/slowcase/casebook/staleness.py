@@ -57,8 +57,12 @@ def edits(recording: Recording, folder: Path, notebook: NotebookNode | None) -> 
     """The names of what has been edited since."""
     if recording.format == 1:
         return format1.edits(recording.sources, folder, notebook)
-    now = {name: fingerprints.of_path(fingerprints.locate(name, folder)) for name in recording.sources}
-    edited = [name for name, then in recording.sources.items() if now[name] != then]
+    edited = [
+        name
+        for name, then in recording.sources.items()
+        if not fingerprints.GENERATED.match(name)  # which an older recording may list
+        and fingerprints.of_path(fingerprints.locate(name, folder)) != then
+    ]
     if recording.code:
         found = notebook and fingerprints.of_statements(measured_code(recording, notebook))
         if found != recording.code["fingerprint"]:

@@ -13,14 +13,13 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from slowcase.casebook.fingerprints import DEVICE_CODE
+from slowcase.casebook.fingerprints import DEVICE_CODE, GENERATED
 from slowcase.files import digest_path, read_json, write_atomically
 from slowcase.lab import protocol
 
 USED = "used-files.json"
 _STANDARD_LIBRARY = str(Path(json.__file__).parents[1])
-# What is installed, and what compilers generate from other files.
-_NOT_THE_USERS = re.compile(r"/((site|dist)-packages|\.triton|\.cache|torchinductor[^/]*)/")
+_NOT_THE_USERS = re.compile(rf"/((site|dist)-packages|\.cache|torchinductor[^/]*)/|{GENERATED.pattern}")
 _seen: set[str] = set()
 _imported_at: dict[str, float] = {}
 

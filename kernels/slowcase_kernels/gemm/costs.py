@@ -78,9 +78,7 @@ def cost(tiling: Tiling, product: Product, sms: int) -> float:
 
 def _split(options: list[Tiling], m: int, k: int, least: int) -> list[Tiling]:
     counts = sorted({least, *(count for count in SPLITS if least < count <= k // (4 * DEPTH))} - {1})
-    plain = [
-        t for t in options if not t.share and t.slabs == 1 and t.columns <= 128 and t.rows.bit_count() <= 2
-    ]
+    plain = [t for t in options if not t.share and t.columns <= 128 and t.rows.bit_count() <= 2]
     split = [t._replace(splits=count) for t in plain for count in counts]
     joined = [t._replace(joined=True) for t in split if t.splits in CLUSTERS and t.rows <= SKINNY]
     # Few rows take so little time that a second launch would show, unless it allows many more splits.

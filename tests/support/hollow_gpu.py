@@ -51,7 +51,8 @@ class Card(NamedTuple):
 
 
 def _is_hollow(value):
-    return isinstance(value, torch.Tensor) and value.is_meta
+    is_meta = isinstance(value, torch.Tensor) and value.is_meta
+    return is_meta and not hasattr(value.untyped_storage(), "is_on_no_device")
 
 
 def _names_the_gpu(value):
@@ -93,6 +94,9 @@ class Hollow(torch.overrides.TorchFunctionMode):
             pinned = function(*args, **kwargs, device="meta")
             pinned.untyped_storage().is_pinned_memory = True
             return pinned
+        if kwargs.get("device") == "meta":
+            (plain := function(*args, **kwargs)).untyped_storage().is_on_no_device = True
+            return plain
         if _names_the_gpu(kwargs.get("device")) or isinstance(kwargs.get("device"), int):
             kwargs["device"] = "meta"
         return function(*("meta" if _names_the_gpu(value) else value for value in args), **kwargs)
@@ -106,7 +110,6 @@ def _torch(card):
         "current_device": 0,
         "device_count": 1,
         "get_device_properties": properties,
-        "get_device_capability": (properties.major, properties.minor),
         "device": nullcontext(),
         "stream": nullcontext(),
         "max_memory_allocated": 0,
@@ -114,6 +117,12 @@ def _torch(card):
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+
+    def capability(device=None):
+        assert device != -1, "Invalid device id"
+        return properties.major, properties.minor
+
+    torch.cuda.get_device_capability = capability
     stream = MagicMock(cuda_stream=0)
     torch.cuda.Stream = torch.cuda.current_stream = torch.cuda.CUDAGraph = lambda *_, **__: stream
     torch.cuda.Event = lambda **_: MagicMock(elapsed_time=lambda _: 1.0)

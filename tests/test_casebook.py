@@ -4,21 +4,22 @@ import runpy
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import nbformat
 import pytest
 from playwright.sync_api import sync_playwright
 from small_notebooks import at_the_keyboard
+from small_notebooks import page as page_of
 
 from slowcase import cli
 from slowcase.casebook import catalog, recording
 
-CLAIMS = {"mi300x_gemm": 18, "pic_sheath": 9, "sgemm_placement": 12, "thrust_transform": 11, "torch_cat": 13}
+REPORTS = {"mi300x_gemm": 18, "pic_sheath": 9, "sgemm_placement": 12, "thrust_transform": 11, "torch_cat": 13}
+CLAIMS = REPORTS | {"training_step": 5}
 # Each claim that is false on a card, and words from the explanation that must follow it.
 FALSE_ON = {
-    "h200": {
-        "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": "it reaches 0.851",
-    },
+    "h200": {},
     "h100": {
         "transform is clearly ahead of CUB in kernel time.": "within 1% counts as the same",
         "The hint is not paid for by the kernels that follow.": "So count on no gain from it",
@@ -29,9 +30,9 @@ FALSE_ON = {
 UNTRIED_ON = {"h200": (), "h100": ("On the same GPU",)}
 
 
-def replay(name, out, *arguments):
-    assert cli.main(["run", name, "--out", str(out), *arguments]) == 0
-    return written(name, out)
+def replay(notebook, out, *arguments):
+    assert cli.main(["run", notebook, "--out", str(out), *arguments]) == 0
+    return written(Path(notebook).stem, out)
 
 
 def written(name, out):
@@ -103,13 +104,11 @@ def test_each_claim_holds_on_our_recordings_or_is_explained(investigation, label
     assert not any(cell.get("outputs") for cell in nbformat.read(investigation.path, 4).cells)
 
 
-def test_the_training_step_replays_and_begins_as_the_readme_does(tmp_path):
-    assert {found.name for found in catalog.casebook()} == {*CLAIMS, "training_step"}
-    summary, page = replay("training_step", tmp_path, "--source", "h100")
-    assert list(summary["claims"].values()) == [True] * 5
-    assert "<img" in summary["answer"]
+def test_the_training_step_replays_and_begins_as_the_readme_does(site):
+    assert {found.name for found in catalog.casebook()} == CLAIMS.keys()
+    _, page = written("training_step", site)
     assert "unfused attention" in page
-    assert page.count("<td>16.69</td>") == 2  # compiling costs as much with a graph as without
+    assert page.count("<td>20.39</td>") == 2  # compiling costs as much with a graph as without
     assert "A replay skips this" in page
     code = [
         c.source for c in nbformat.read(catalog.find("training_step").path, 4).cells if c.cell_type == "code"
@@ -118,9 +117,25 @@ def test_the_training_step_replays_and_begins_as_the_readme_does(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("manual", "name", "opening"),
+    [
+        ("README.md", "training_step", "A step takes"),
+        ("README.md", "training_step", "The best at equal precision"),
+        ("docs/tutorial.md", "training_step", r"A step takes \S+ ms on NVIDIA"),
+        ("docs/profiling.md", "training_step", "The best at equal precision"),
+        ("docs/measuring.md", "mi300x_gemm", r"\S+x \([^\n]*the two disagree"),
+    ],
+)
+def test_the_manual_quotes_what_the_recordings_show(manual, name, opening, site):
+    shown = "".join(page_of(name, site).get_text().split())
+    sample = re.search(f"(?ms)^{opening}.*?(?=```|^>>>)", (catalog.HOME / manual).read_text())[0]
+    for piece in re.split(r"\n(?:\d\. )?|\.\.\.", sample):
+        assert "".join(piece.split()) in shown
+
+
+@pytest.mark.parametrize(
     ("name", "arguments", "shown"),
     [
-        ("torch_cat", "--source h100 -p thorough true", '(1024, 1024, 512)</td>\n<td class="text">int32'),
         ("torch_cat", "--source h200 -p types int8", "xyz"),
         ("torch_cat", "--source h200 -p types float16", "xyz"),
         ("torch_cat", "--source h200 -p types int32,int64", "xyz"),
@@ -128,16 +143,47 @@ def test_the_training_step_replays_and_begins_as_the_readme_does(tmp_path):
         ("mi300x_gemm", "--source h200 -p largest 2048 -p compute_units 228", "on 228 units"),
         ("pic_sheath", "--source h200 -p ion_mass 1 -p small_particles 1e3", "Of 1,000 of each"),
     ],
-    ids=["thorough", "int8", "float16", "integers", "one row", "model", "physics"],
+    ids=["int8", "float16", "integers", "one row", "model", "physics"],
 )
 def test_parameters_that_need_no_gpu(name, arguments, shown, tmp_path, monkeypatch):
     monkeypatch.setattr("slowcase.running.one_job._other_recordings", lambda *_: [])  # `site` has those
     summary, page = replay(name, tmp_path, *arguments.split())
     assert shown in page
     false = {claim for claim, holds in summary["claims"].items() if holds is False}
-    label = "h100" if "h100" in arguments else "h200"
-    assert false <= FALSE_ON[label].keys()
-    assert label == "h200" or len(false) == 2
+    assert false <= FALSE_ON["h200"].keys()
+
+
+@pytest.fixture
+def replay_first_release(tmp_path, monkeypatch):
+    """Today's notebook, beside the H100 recording that the first release came with."""
+    monkeypatch.setattr("slowcase.running.one_job._other_recordings", lambda *_: [])
+    shutil.unpack_archive(catalog.HOME / "tests/data/first_casebook.tar.xz", tmp_path, filter="data")
+
+    def run(name, *arguments):
+        notebook = shutil.copy(catalog.find(name).path, tmp_path)
+        return replay(notebook, tmp_path / "out", "--source", "h100", *arguments)
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REPORTS)
+def test_the_casebook_as_the_first_release_recorded_it_still_replays(name, replay_first_release, tmp_path):
+    path = tmp_path / f"data/runs/{name}/h100.json"
+    assert recording.read(path).to_text() == path.read_text()
+    summary, page = replay_first_release(name)
+    assert "2026-12-26" in summary["provenance"]
+    assert "stale" in page
+    assert len(summary["claims"]) == CLAIMS[name]
+
+
+def test_a_thorough_run_shows_the_largest_results(replay_first_release):
+    summary, page = replay_first_release("torch_cat", "-p", "thorough", "true")
+    assert '(1024, 1024, 512)</td>\n<td class="text">int32' in page
+    assert [claim for claim, holds in summary["claims"].items() if holds is False] == [
+        "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.",
+        "On the smaller ones it is within 0.5 µs or 3% of torch.",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -66,9 +66,8 @@ def test_a_lower_rate_is_slower(compare):
 def test_a_result_that_turned_wrong(compare):
     text = (catalog.HOME / "data/runs/pic_sheath/h200.json").read_text()
     broken = json.loads(text)
-    broken["races"][0]["cases"][0]["entries"]["sheath"].update(
-        status="wrong", time_ns=[], host_ns=[], end_to_end_ns=[]
-    )
+    (race,) = (race for race in broken["races"] if race["name"] == "sheath")
+    race["cases"][0]["entries"]["sheath"].update(status="wrong", time_ns=[], host_ns=[], end_to_end_ns=[])
     assert compare(text, text)[0] == compare(json.dumps(broken), text)[0] == 0
     status, printed = compare(text, json.dumps(broken))
     assert (status, "now wrong" in printed) == (1, True)

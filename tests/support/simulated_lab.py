@@ -92,7 +92,6 @@ class Simulation:
 
     def case(self, key, race, values):
         named = [each for each in self.h100.races if each["name"] == key["name"]]
-        named = named or self.h100.races[:1]  # for a race that the recording lacks
         cases = _nearest(named, "arguments", {"tolerance": race.tolerance if key["name"] == "TF32" else 0})
         case = Case.from_json(_nearest(cases["cases"], "values", values))
         flops, moved = resolve(race.flops, values), resolve(race.bytes, values)

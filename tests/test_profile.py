@@ -74,6 +74,18 @@ def test_operators_have_their_module_and_line_backward_too(training):
     assert sys.gettrace() is tracer
 
 
+def test_compiled_code_is_found_at_the_line_that_calls_it(tmp_path, monkeypatch):
+    from torch._inductor.codecache import PyCodeCache
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "moved"))
+    generated, x = PyCodeCache.load("def call(x):\n    return x @ x"), torch.randn(64, 64)
+
+    def step():
+        return generated.call(x)
+
+    assert set(sc.profile(step).operators["where"]) == {line_of(step, 1)}
+
+
 def test_host_code_is_found_at_its_line():
     x = torch.randn(64)
 

@@ -173,6 +173,17 @@ def test_backward_is_credited_to_its_forward(tmp_path):
     assert (row.module, row["where"], row.backward) == ("Linear_3", "net.py:7 (forward)", True)
 
 
+@pytest.mark.parametrize("cache", ["/tmp/torchinductor_me", "moved"])
+def test_compiled_code_is_credited_to_its_caller(cache, tmp_path):
+    made, generated = Program(), "fw/cfw2dotdjrr5xunwsqvybqveo3rluluagssyp7egdegmrpc3brkv.py(76): call"
+    with (
+        made.span("python_function", "net.py(7): step"),
+        made.span("python_function", f"{cache}/{generated}"),
+    ):
+        made.product()
+    assert list(sc.profile(made.write(tmp_path / "t.json")).operators["where"]) == ["net.py:7 (step)"]
+
+
 def test_it_says_what_a_trace_cannot_show(tmp_path):
     def gaps(p):
         p.launch(50, call="cudaGraphLaunch")

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from slowcase.casebook.fingerprints import GENERATED
 from slowcase.explaining.steps.nesting import Nesting
 from slowcase.explaining.steps.places import COMPILERS, COMPILING_FUNCTIONS, Place, Places
 from slowcase.gpu import torch_internals
@@ -34,7 +35,7 @@ def _owner(code: CodeType) -> str:
     path = code.co_filename
     if COMPILERS.search(path):
         return "compiler" if code.co_name in COMPILING_FUNCTIONS else ""
-    if PLUMBING.search(path) or path.startswith(OURS):
+    if PLUMBING.search(path) or GENERATED.search(path) or path.startswith(OURS):
         return ""
     if "-packages/" in path:
         return "library"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
+from slowcase.casebook.fingerprints import GENERATED
 from slowcase.model.trace import Frame, Trace
 
 COMPILERS = re.compile(r"torch/_dynamo/convert_frame|triton/compiler/compiler|cupy/cuda/compiler")
@@ -57,7 +58,8 @@ def _inside(outer: Place, frame: str) -> Place:
         return outer._replace(module=frame.removeprefix("nn.Module: "))
     if outer.is_compiling or COMPILERS.search(frame):
         return outer._replace(is_compiling=True)
-    if PLUMBING.match(frame) or not (found := re.fullmatch(r"(?:.*[/\\])?(.+)\((\d+)\): (.+)", frame)):
+    found = re.fullmatch(r"(?:.*[/\\])?(.+)\((\d+)\): (.+)", frame)
+    if not found or PLUMBING.match(frame) or GENERATED.search(frame):
         return outer
     return outer._replace(where=f"{found[1]}:{found[2]} ({found[3]})")
 

@@ -1,5 +1,6 @@
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -134,6 +135,14 @@ def test_the_hopper_kernels_neither_spill_nor_wait_between_products(
     assert code["local_bytes"] == 0
     assert code["loads"]["bulk"] >= 2
     assert sum("WARPGROUP.DEPBAR" in line for line in code["instructions"]) <= 2
+
+
+@linux_only
+def test_an_fp32_consumer_passes_its_turn_before_it_waits_for_its_own_products():
+    kernel = hopper.kernel("single", split_fp32.TILING, torch.float16, (True, True), False)
+    listing = "\n".join(sc.disassemble(kernel, "sm_90")["instructions"])
+    order = re.findall(r"BAR\.SYNC|HGMMA|BAR\.ARV|WARPGROUP\.DEPBAR", listing)
+    assert order == ["BAR.SYNC", *["HGMMA"] * 6, "BAR.ARV", "WARPGROUP.DEPBAR", "BAR.SYNC"]
 
 
 @linux_only

@@ -21,6 +21,11 @@ DEVICE float times_power_of_two(float value, int power) {
     return value * __int_as_float(127 + half << 23) * __int_as_float(127 + rest << 23);
 }
 
+// The two consumers take turns on the tensor cores, so that one adds while the other multiplies.
+// Left alone they can fall into step, and the tensor cores then idle while both add.
+DEVICE void wait_for_turn(u32 consumer) { asm volatile("bar.sync %0, 256;" ::"r"(2 - consumer) : "memory"); }
+DEVICE void pass_turn(u32 consumer) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + consumer) : "memory"); }
+
 KERNEL matmul_single(const __grid_constant__ Arguments args) {
     if (args.risks[0] + args.risks[1] > args.risk_limit) return;
     const auto consume = [&](const Work& work, Stage& stage, u32 consumer) {
@@ -30,6 +35,7 @@ KERNEL matmul_single(const __grid_constant__ Arguments args) {
         for (u32 step = 0; step < work.steps; step++, stage.advance()) {
             stage.wait_until_full();
             const u32 a = stage.a(), b = stage.b(consumer);
+            if (consumer) wait_for_turn(1);
             begin_products();
             for (u32 high = 0, low = 2; high < 2; high++, low++) {  // the small terms first
                 multiply(sums, a, low, b, high, high);
@@ -37,11 +43,13 @@ KERNEL matmul_single(const __grid_constant__ Arguments args) {
             }
             for (u32 high = 0; high < 2; high++) multiply(sums, a, high, b, high, true);
             commit_products();
-            wait_for_products<0>();  // meanwhile the other consumer has the tensor cores
+            pass_turn(consumer);
+            wait_for_products<0>();
             stage.release();
             pin(sums);
 #pragma unroll
             for (u32 i = 0; i < ROWS / 2; i++) total[i] += sums[i];  // rounded; a tensor core would truncate
+            if (!consumer) wait_for_turn(0);  // here, since it has the first turn
         }
         // end: consume
         const Problem& problem = args.problem;

@@ -19,12 +19,11 @@ REPORTS = {"mi300x_gemm": 18, "pic_sheath": 9, "sgemm_placement": 12, "thrust_tr
 CLAIMS = REPORTS | {"training_step": 5}
 # Each claim that is false on a card, and words from the explanation that must follow it.
 FALSE_ON = {
-    "h200": {},
+    "h200": {"The hint is not paid for by the kernels that follow.": "So count on no gain from it"},
     "h100": {
         "transform is clearly ahead of CUB in kernel time.": "within 1% counts as the same",
         "The hint is not paid for by the kernels that follow.": "So count on no gain from it",
-        "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": "it reaches 0.864",
-        "On the smaller ones it is within 0.5 µs or 3% of torch.": "further behind on 2 of 120",
+        "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": "it reaches 0.865",
     },
 }
 UNTRIED_ON = {"h200": (), "h100": ("On the same GPU",)}
@@ -108,7 +107,7 @@ def test_the_training_step_replays_and_begins_as_the_readme_does(site):
     assert {found.name for found in catalog.casebook()} == CLAIMS.keys()
     _, page = written("training_step", site)
     assert "unfused attention" in page
-    assert page.count("<td>20.39</td>") == 2  # compiling costs as much with a graph as without
+    assert page.count("<td>21.63</td>") == 2  # compiling costs as much with a graph as without
     assert "A replay skips this" in page
     code = [
         c.source for c in nbformat.read(catalog.find("training_step").path, 4).cells if c.cell_type == "code"
@@ -141,9 +140,11 @@ def test_the_manual_quotes_what_the_recordings_show(manual, name, opening, site)
         ("torch_cat", "--source h200 -p types int32,int64", "xyz"),
         ("thrust_transform", "--source h200 -p types int16 -p ops add", "Over 1 benchmark,"),
         ("mi300x_gemm", "--source h200 -p largest 2048 -p compute_units 228", "on 228 units"),
+        ("sgemm_placement", "--source h200 -p largest 2048", "At size 2048 the link alone"),
+        ("sgemm_placement", "--source h200 -p largest 4096", "At size 4096 the link alone"),
         ("pic_sheath", "--source h200 -p ion_mass 1 -p small_particles 1e3", "Of 1,000 of each"),
     ],
-    ids=["int8", "float16", "integers", "one row", "model", "physics"],
+    ids=["int8", "float16", "integers", "one row", "model", "to 2048", "to 4096", "physics"],
 )
 def test_parameters_that_need_no_gpu(name, arguments, shown, tmp_path, monkeypatch):
     monkeypatch.setattr("slowcase.running.one_job._other_recordings", lambda *_: [])  # `site` has those

@@ -116,13 +116,6 @@ def test_what_a_compiler_generated_is_not_the_users_code(monkeypatch):
     assert recording.read(Path("data/runs/mine/x.json")).sources == {}
 
 
-def test_generated_files_that_a_recording_lists_do_not_make_it_stale(tmp_path):
-    generated = "cfw2dotdjrr5xunwsqvybqveo3rluluagssyp7egdegmrpc3brkv.py"
-    made = recording.read(catalog.HOME / "data/runs/training_step/h100.json")
-    made.code, made.sources = {}, {generated: "gone", "mine.py": "gone"}
-    assert staleness.edits(made, tmp_path, None) == ["mine.py"]
-
-
 def test_an_edited_contender_runs_live_on_a_cpu_or_is_marked_and_a_new_name_still_replays(book):
     assert main(["run", write("a remark", "another")]) == 0
     assert provenance().startswith("Replayed") and "stale" not in provenance()

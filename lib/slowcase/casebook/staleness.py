@@ -60,8 +60,7 @@ def edits(recording: Recording, folder: Path, notebook: NotebookNode | None) -> 
     edited = [
         name
         for name, then in recording.sources.items()
-        if not fingerprints.GENERATED.match(name)  # which an older recording may list
-        and fingerprints.of_path(fingerprints.locate(name, folder)) != then
+        if fingerprints.of_path(fingerprints.locate(name, folder)) != then
     ]
     if recording.code:
         found = notebook and fingerprints.of_statements(measured_code(recording, notebook))

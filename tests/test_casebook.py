@@ -19,13 +19,21 @@ REPORTS = {"mi300x_gemm": 18, "pic_sheath": 9, "sgemm_placement": 12, "thrust_tr
 CLAIMS = REPORTS | {"training_step": 5}
 # Each claim that is false on a card, and words from the explanation that must follow it.
 FALSE_ON = {
-    "h200": {"The hint is not paid for by the kernels that follow.": "So count on no gain from it"},
+    "h200": {"The hint still gains with the next kernels counted.": "So count on no gain from it"},
     "h100": {
         "transform is clearly ahead of CUB in kernel time.": "within 1% counts as the same",
-        "The hint is not paid for by the kernels that follow.": "So count on no gain from it",
-        "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": "it reaches 0.865",
+        "The hint still gains with the next kernels counted.": "So count on no gain from it",
+        "On the map, torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.": (
+            "it reaches 0.865"
+        ),
     },
 }
+# Short tables that hide rows, and narrow ones that hide a column.
+CUT_OFF = """[...document.querySelectorAll('.table')].filter(box => {
+    const rows = box.querySelector('table').rows;
+    return rows.length <= 40 && box.scrollHeight > box.clientHeight + 1
+        || rows[0].cells.length <= 3 && box.scrollWidth > box.clientWidth + 1;
+}).map(box => box.innerText.slice(0, 60))"""
 UNTRIED_ON = {"h200": (), "h100": ("On the same GPU",)}
 
 
@@ -73,6 +81,7 @@ def test_each_page_opens_offline_in_a_browser_and_links_to_the_others(site, widt
             tab.goto(own := (site / f"{name}.html").as_uri())
             assert events == [own]
             assert tab.evaluate("document.documentElement.scrollWidth") <= width
+            assert tab.evaluate(CUT_OFF) == []
             images = tab.evaluate(
                 "[...document.images].map(image => image.naturalWidth > 0 && image.alt > '')"
             )
@@ -182,7 +191,7 @@ def test_a_thorough_run_shows_the_largest_results(replay_first_release):
     summary, page = replay_first_release("torch_cat", "-p", "thorough", "true")
     assert '(1024, 1024, 512)</td>\n<td class="text">int32' in page
     assert [claim for claim, holds in summary["claims"].items() if holds is False] == [
-        "torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.",
+        "On the map, torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.",
         "On the smaller ones it is within 0.5 µs or 3% of torch.",
     ]
 

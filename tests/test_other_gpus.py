@@ -35,7 +35,7 @@ REPLAYS = {
     "shared memory bus": (["thrust_transform"], "the peak of the GPU's memory bus"),
 }
 # False in the H100's recording, or with its times on another number of SMs.
-MAY_BE_FALSE = ("torch passes 0.85", "On this GPU, waves", "transform is clearly ahead of CUB")
+MAY_BE_FALSE = ("On the map, torch passes 0.85", "On this GPU, waves", "transform is clearly ahead of CUB")
 # What a live page says only on Hopper, and what in its place elsewhere.
 ON_HOPPER = {
     "mi300x_gemm": ("With tiles in steps of 16", "did not run here"),

@@ -1,5 +1,6 @@
 """A profile's time line and roofline."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from slowcase import plots
 from slowcase.model.step import COMMUNICATION, TRANSFER, Operation, Step
 
 OTHER = "no model"
-MOST_POINTS, LABELS, LEAST_SHARE = 300, 2, 0.001
+MOST_POINTS, LEAST_SHARE = 300, 0.001
 
 
 def _colour(family: str) -> Any:
@@ -36,28 +37,36 @@ def timeline(step: Step, idle: Mapping[str, float], caption: str) -> Figure:
     return drawn
 
 
+def _name_the_two_longest(ax: Axes, points: list[tuple[float, float, Operation]]) -> None:
+    """One name goes under the lower mark and one over the higher, so that they cannot meet."""
+    places: dict[str, tuple[float, float]] = {}
+    for x, y, operation in points:
+        places.setdefault(operation.name, (x, y))
+    xs = [x for x, *_ in points]
+    lower_first = sorted(list(places)[:2], key=lambda name: places[name][1])
+    for name, rise in zip(lower_first, (-14, 8), strict=False):
+        ax.annotate(
+            name.removeprefix("aten::")[:30],
+            places[name],
+            (0, rise),
+            ha="right" if places[name][0] > math.sqrt(min(xs) * max(xs)) else "left",
+            textcoords="offset points",
+            fontsize=8,
+            parse_math=False,
+        )
+
+
 def _scatter(ax: Axes, points: list[tuple[float, float, Operation]], busy_us: float) -> None:
     for family in dict.fromkeys(operation.family for *_, operation in points):
         own = [(x, y, 8 + 900 * o.us / busy_us) for x, y, o in points if o.family == family]
         ax.scatter(*zip(*own, strict=True), color=_colour(family), alpha=0.6, linewidths=0)
         ax.plot([], [], "o", color=_colour(family), label=family)
-    first = {operation.name: (x, y) for x, y, operation in reversed(points)}
-    for number, name in enumerate(list(dict.fromkeys(operation.name for *_, operation in points))[:LABELS]):
-        text = name.removeprefix("aten::")[:30]
-        ax.annotate(
-            text,
-            first[name],
-            (0, -14 - 9 * number),
-            ha="right",
-            textcoords="offset points",
-            fontsize=8,
-            parse_math=False,
-        )
     if points:
         xs = [x for x, *_ in points]
         plots.log_scale(ax, "x", base=10 if max(xs) > 100 * min(xs) else 2)
         plots.log_scale(ax, "y", base=2)
         ax.margins(y=0.15)
+        _name_the_two_longest(ax, points)
     else:
         ax.text(0.5, 0.5, "no such operator has a model", ha="center", transform=ax.transAxes)
 

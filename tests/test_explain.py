@@ -1,5 +1,6 @@
 """data/causes is from benchmarks/causes.py on a GPU; data/traces.json has two of its raw traces."""
 
+import itertools
 import json
 import re
 import statistics
@@ -213,6 +214,20 @@ def test_without_a_reference_another_order_of_adding_is_no_cause():
         result.explain().sentences[0].startswith("No cause found. Little of loop's extra time is in torch's")
     )
     assert "so it is the faster one" in result.explain("numpy", over="loop").headline
+
+
+@pytest.mark.parametrize("disturbed", [0, 1, 2])
+def test_on_a_cpu_one_disturbed_trace_blames_no_operator(disturbed):
+    traces = itertools.count()
+
+    def sorting(x):
+        if torch.autograd._profiler_enabled() and next(traces) == disturbed:
+            torch.ones(2000, 2000) @ torch.ones(2000, 2000)  # stands in for a pause
+        return x.sort().values
+
+    said = repr(sc.race({"sorting": sorting}, lambda: torch.randn(300, 300), budget=0.05).explain())
+    assert "hold the time are aten::sort" in said
+    assert "aten::mm" not in said
 
 
 def test_on_a_cpu_the_operators_that_hold_the_gap_are_named_with_or_without_a_rival():

@@ -91,7 +91,8 @@ def test_each_notebook_finishes_and_says_what_ran(machine, name, run_on, clang):
     assert summary["provenance"].startswith("Measured live on simulated")
     assert not re.search(r"\b(nan|inf)\b", text)
     is_hopper = machine in ("H100", "no CUPTI")
-    may_be_false = (*MAY_BE_FALSE, "The hint") if is_hopper else MAY_BE_FALSE
+    # A slower bus stretches the small shapes' gaps past half a microsecond.
+    may_be_false = (*MAY_BE_FALSE, "The hint" if is_hopper else "On the smaller ones")
     assert all(claim.startswith(may_be_false) for claim, holds in summary["claims"].items() if holds is False)
     if name in ON_HOPPER:
         assert [words in text for words in ON_HOPPER[name]] == [is_hopper, not is_hopper]

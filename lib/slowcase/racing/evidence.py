@@ -1,6 +1,7 @@
 """Gather the evidence for explain(), from calls of its own."""
 
 import ctypes
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -28,6 +29,8 @@ from slowcase.racing.kernel_finder import KernelFinder
 from slowcase.racing.staging import arrays
 from slowcase.racing.staging.answers import Answer
 from slowcase.racing.staging.stage import Player, Stage
+
+CPU_TRACES = 3
 
 
 def _answer(stage: Stage, player: Player) -> Answer:
@@ -65,6 +68,10 @@ def _traced(call: timing.Call, on_gpu: bool) -> Trace:
     return Trace()
 
 
+def _operators_ns(trace: Trace) -> float:
+    return sum(operator.end - operator.start for operator in trace.operators) or math.inf  # if it was lost
+
+
 def _inspected(call: timing.Call, reset: timing.Call, folder: Path) -> None:
     if torch.version.hip:
         raise UsageError("only NVIDIA's kernels can be inspected")
@@ -96,6 +103,11 @@ def _facts(
     def call() -> object:
         return player.call(*stage.args)
 
+    def traced() -> Trace:
+        stage.reset()
+        clock.flush()
+        return _traced(call, bool(arch))
+
     def inspect(kernels: Sequence[tuple[Activity, Launches]]) -> None:
         rebuilds = partial(seen.rebuilds, arch=str(arch))
         inspection.look_inside(kernels, str(arch), partial(_inspected, call, stage.reset), rebuilds)
@@ -109,9 +121,9 @@ def _facts(
     seen = KernelFinder(call)
     clock.synchronize()
     answer = stage.answer(player, seen.returned).copy() if expected else None
-    stage.reset()
-    clock.flush()
-    found = facts.from_trace(_traced(call, bool(arch)), inspect)
+    # On a CPU, a pause of the process counts towards the operator that is running, so keep the shortest.
+    trace = traced() if arch else min((traced() for _ in range(CPU_TRACES)), key=_operators_ns)
+    found = facts.from_trace(trace, inspect)
     stage.reset()
     found["duplicates"], found["compiler"] = _duplicates(call, found) if arch else None, seen.compiler
     touched = [t for array in seen.arrays.values() for t in arrays.parts(array) if t.is_cuda]

@@ -194,6 +194,7 @@ def test_a_thorough_run_shows_the_largest_results(replay_first_release):
         "On the map, torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.",
         "On the smaller ones it is within 0.5 µs or 3% of torch.",
     ]
+    assert "further behind on 2 of 120" in page
 
 
 @pytest.mark.parametrize(

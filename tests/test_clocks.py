@@ -4,7 +4,7 @@ import pytest
 from simulated_gpu import EVENT, LAUNCH, LOOSE, SimulatedGpu
 
 from slowcase import timing
-from slowcase.gpu.tracer import TraceLost
+from slowcase.errors import TraceLost
 
 
 @pytest.fixture

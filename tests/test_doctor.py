@@ -9,7 +9,7 @@ import torch
 import slowcase as sc
 from slowcase.assembly import nvidia
 from slowcase.cli import main
-from slowcase.errors import MissingTool, UsageError
+from slowcase.errors import MissingTool, TraceLost, UsageError
 from slowcase.gpu import cards, tracer
 from slowcase.lab import abilities, doctor
 from slowcase.profiling.watching import Watch
@@ -84,7 +84,7 @@ def test_resuming_asks_again_after_a_replay_for_want_of_something(tmp_path, monk
 
 def test_a_script_on_a_gpu_that_cannot_be_traced_is_refused_in_a_line(tmp_path, capfd):
     script = tmp_path / "a.py"
-    script.write_text("from slowcase.gpu.tracer import TraceLost\nraise TraceLost('no CUPTI')")
+    script.write_text("from slowcase.errors import TraceLost\nraise TraceLost('no CUPTI')")
     assert main(["profile", str(script), "--csv"]) == 2
     assert capfd.readouterr().err.endswith("slowcase: a.py cannot be profiled: no CUPTI.\n")
 
@@ -122,7 +122,7 @@ def test_a_gpu_that_cannot_be_traced_is_not_profiled_as_a_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "_sleep", lambda ticks: None)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    with pytest.raises(tracer.TraceLost, match="sees no kernels"), Watch().timed():
+    with pytest.raises(TraceLost, match="sees no kernels"), Watch().timed():
         torch.ones(3).sum()
 
 

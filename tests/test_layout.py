@@ -26,7 +26,7 @@ LAYERS = """
     results
     explaining
     casebook
-    gpu assembly
+    gpu assembly process
     model
     plots markup parameters files
     errors

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from slowcase import timing
+from slowcase.errors import TraceLost
 from slowcase.gpu import machine
-from slowcase.gpu.tracer import TraceLost
 from slowcase.model import stats
 from slowcase.model.measurements import Case, Entry
 from slowcase.model.trace import Activity

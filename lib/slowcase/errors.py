@@ -24,6 +24,10 @@ class Crashed(UsageError):
     """The measurement ended an earlier process, and is not tried again."""
 
 
+class TraceLost(RuntimeError):
+    """The profiler did not deliver a complete record."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     choices = list(known)
     nearest = get_close_matches(name, choices, n=1, cutoff=0.5)

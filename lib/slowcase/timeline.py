@@ -6,6 +6,7 @@ from collections import Counter
 from typing import TypedDict
 
 from slowcase import timing
+from slowcase.errors import TraceLost
 from slowcase.gpu import tracer
 from slowcase.gpu.device import Device
 from slowcase.model.trace import short_name
@@ -36,7 +37,7 @@ def trace(call: Call) -> Timeline:
 
     try:
         activities = sorted(tracer.record(run).activities, key=lambda activity: activity.start)
-    except tracer.TraceLost:
+    except TraceLost:
         activities = []
     if not activities:
         warnings.warn("The trace has no kernel, so only the call's wall time is known.", stacklevel=1)

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from slowcase.errors import TraceLost
 from slowcase.gpu import tracer
 from slowcase.gpu.device import Device
-from slowcase.gpu.tracer import TraceLost
 from slowcase.model.trace import Activity, Trace, busy_time, short_name
 
 Call = Callable[[], object]

@@ -22,7 +22,7 @@ STOPWATCH = (
     "racing/sampling.py",
     "racing/sustained.py",
 )
-PROTOCOL, STOPWATCH_FINGERPRINT = "2", "09fe7534f00fa5188520ad32"
+PROTOCOL, STOPWATCH_FINGERPRINT = "2", "4f2ce26ac758ff7abfa464b5"
 
 
 @cache
@@ -85,17 +85,29 @@ def _names(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
-def _is_a_choice(recording: Recording, then: Any, now: Any) -> bool:
-    """Whether `then` lists cases or contenders of a race, or a probe's arguments, and `now` some of them."""
+def _offers(recording: Recording) -> list[set[Any]]:
+    """List what there is to choose from: each race's cases and contenders, and each axis's or argument's values."""
     offers: dict[Any, set[Any]] = {}
     for entry in (*recording.races, *recording.probes):
         for case in entry.get("cases", [{"values": entry["arguments"], "entries": {}}]):
             offers.setdefault(entry["name"], set()).update([frozen(case["values"]), *case["entries"]])
             for axis, value in case["values"].items():
                 offers.setdefault((entry["name"], axis), set()).add(frozen(value))
+    return list(offers.values())
+
+
+def has_measured(recording: Recording, value: Any) -> bool:
+    """Say whether a parameter's value, or each item of a list, is among the recorded cases or arguments."""
+    value = through_json(value)
+    items = set(frozen(value)) if isinstance(value, list) else {frozen(value)}
+    return any(items <= offered for offered in _offers(recording))
+
+
+def _is_a_choice(recording: Recording, then: Any, now: Any) -> bool:
+    """Whether `then` lists cases or contenders of a race, or a probe's arguments, and `now` some of them."""
     if not (isinstance(then, list) and isinstance(now, list) and set(frozen(now)) < set(frozen(then))):
         return False
-    return any(set(frozen(then)) <= offered for offered in offers.values())
+    return has_measured(recording, then)
 
 
 def read_parameters(

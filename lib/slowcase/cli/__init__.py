@@ -44,7 +44,7 @@ def _dispatch(args: argparse.Namespace, rest: list[str]) -> int:
     if args.command == "profile":
         from slowcase.cli import profiling
 
-        return profiling.profile(args.target, rest, args.out, args.csv)
+        return profiling.profile(args, rest)
     if args.command == "versus":
         from slowcase.cli import versus
 

@@ -76,14 +76,25 @@ def _parser() -> argparse.ArgumentParser:
     profile = commands.add_parser(
         "profile",
         help="find why a script, a command, or the program in a trace is slow",
-        usage="slowcase profile SCRIPT.py|TRACE [--out DIR] [--csv] [--] [the script's arguments]\n"
-        "       slowcase profile [--out DIR] [--csv] -- COMMAND...",
+        usage="slowcase profile SCRIPT.py|TRACE [OPTIONS] [--] [the script's arguments]\n"
+        "       slowcase profile [OPTIONS] -- COMMAND...",
         allow_abbrev=False,
     )
     profile.add_argument(
         "target", nargs="?", metavar="SCRIPT.py|TRACE", help="a trace is from torch's profiler"
     )
     profile.add_argument("--csv", action="store_true", help="print the kernels' times, and write no page")
+    profile.add_argument(
+        "--keep-writes",
+        action="store_true",
+        help="run it once, to its end, on the real files; by default what it writes is discarded",
+    )
+    profile.add_argument(
+        "--timeout",
+        type=seconds,
+        metavar="SECONDS",
+        help="for each run; default: 600 for a script, 3600 for a command, and none with --keep-writes",
+    )
     versus = commands.add_parser(
         "versus", help="race two shell commands; exits with 1 if B is slower or fails"
     )
@@ -98,6 +109,11 @@ def _parser() -> argparse.ArgumentParser:
         const="",
         metavar="PATTERN",
         help="require the same standard output, or the same lines that match",
+    )
+    naming = versus.add_mutually_exclusive_group()
+    naming.add_argument("--labels", nargs=2, metavar=("A", "B"), help="default: the programs' names")
+    naming.add_argument(
+        "--show-arguments", action="store_true", help="write the whole commands to the page and the files"
     )
     for command in (profile, versus):
         command.add_argument(

@@ -1,5 +1,6 @@
 """What `slowcase profile` does, and `slowcase compare` for two traces."""
 
+import argparse
 import re
 import shlex
 import sys
@@ -16,6 +17,7 @@ from slowcase.files import write_atomically
 from slowcase.model.step import Step
 from slowcase.profiling import command, comparing, entry
 from slowcase.profiling.result import Profile
+from slowcase.racing.commands import program_of
 from slowcase.reading import traces
 from slowcase.reading.quotes import plain
 from slowcase.running import batch, signals
@@ -35,29 +37,40 @@ def _page_for(target: Path, out: Path) -> str:
     return page
 
 
-def _step(target: str | None, words: Sequence[str]) -> Step:
-    if target:
-        return entry.step_of(target, words)
+def _line(words: Sequence[str]) -> str:
+    """Return the shell line for a command that was given as one word, or as several."""
+    is_a_line = len(words) == 1 and not Path(words[0]).is_file()
+    return words[0] if is_a_line else shlex.join(words)
+
+
+def _step(args: argparse.Namespace, words: Sequence[str]) -> Step:
     with signals.as_interrupts():
-        is_a_line = len(words) == 1 and not Path(words[0]).is_file()
-        return command.profile(words[0] if is_a_line else shlex.join(words))
+        if args.target:
+            return entry.step_of(args.target, words, args.timeout, args.keep_writes)
+        return command.profile(_line(words), args.timeout, args.keep_writes)
 
 
-def profile(target: str | None, words: Sequence[str], out: Path, as_csv: bool) -> int:
-    """`words` are the target's arguments, or with no target, a command."""
-    if as_csv:
-        table = Profile(_step(target, words)).kernels.round(4)
+def profile(args: argparse.Namespace, words: Sequence[str]) -> int:
+    """Print a profile, and write its page. `words` are the target's arguments, or with no target, a command."""
+    if args.csv:
+        step = _step(args, words)
+        table = Profile(step).kernels.round(4)
         sys.stdout.write(markup.to_csv([table.columns, *table.itertuples(False)]))
+        print(printable("\n".join(step.notes)), file=sys.stderr)
         return 0
-    program = Path(target or next((word for word in " ".join(words).split() if "=" not in word), "command"))
-    page, step = _page_for(program, out), _step(target, words)
+    program = Path(args.target) if args.target else program_of(_line(words))
+    page = _page_for(program, args.out)
+    step = _step(args, words)
     print(printable(repr(Profile(step))), end="\n\n", flush=True)
-    saved, probe = out / f"{page}.json", {"name": traces.PROBE, "arguments": {}, "value": asdict(step)}
-    machine = {"name": step.device, "versions": {}}
-    write_atomically(
-        saved, recording.Recording(traces.SAVED, recording.now(), machine, probes=[probe]).to_text()
-    )
-    return saved_pages.write(NOTEBOOK, {"target": saved.name, "name": plain(program.name)}, page, out)
+    saved = args.out / f"{page}.json"
+    if earlier := saved_pages.set_aside(saved):
+        line = shlex.join(["slowcase", "compare", str(earlier), str(saved)])
+        print(f"The profile before this one is kept. To compare them: {line}", flush=True)
+    probe = {"name": traces.PROBE, "arguments": {}, "value": asdict(step)}
+    machine, date = {"name": step.device, "versions": {}}, recording.now()
+    write_atomically(saved, recording.Recording(traces.SAVED, date, machine, probes=[probe]).to_text())
+    parameters = {"target": saved.name, "name": plain(program.name), "date": date}
+    return saved_pages.write(NOTEBOOK, parameters, page, args.out)
 
 
 def compare(old: str, new: str, threshold: float) -> int:

@@ -1,5 +1,6 @@
 """The pages of `profile` and `versus`: the command measures and saves, and a notebook shows what it saved."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,16 @@ def check_is_ours(saved: Path, name: str) -> None:
     held = read_json(saved)
     if saved.exists() and not (isinstance(held, dict) and held.get("name") == name):
         raise ownership.not_ours(saved)
+
+
+def set_aside(path: Path) -> Path | None:
+    """Move a file that is about to be replaced into `earlier/`, under its date, and return its new path."""
+    if not path.exists():
+        return None
+    date = datetime.fromtimestamp(path.stat().st_mtime, UTC).strftime("%Y%m%d-%H%M%S-%f")[:-3]
+    kept = path.parent / "earlier" / f"{date}-{path.name}"
+    kept.parent.mkdir(exist_ok=True)
+    return path.rename(kept)
 
 
 def write(notebook: Path, parameters: dict[str, Any], page: str, out: Path) -> int:

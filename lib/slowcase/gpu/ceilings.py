@@ -3,67 +3,99 @@
 import math
 import time
 from collections.abc import Callable, Collection
-from functools import cache
+from dataclasses import dataclass
 
 import torch
 
-from slowcase.gpu import tracer
+from slowcase.gpu import contention, flags, tracer
 from slowcase.model.step import Ceilings
 
 GPU_BYTES, CPU_BYTES, LINK_BYTES = 1 << 29, 1 << 26, 1 << 26
 GPU_SIZE, CPU_SIZE = 4096, 768
 BURSTS, BURST_SECONDS = 4, 0.005  # short, so that the clock stays at its top
+MOST_BURSTS = 16  # on a busy machine
 TYPES = {"tf32": "float32"}
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    """A call's time in the fastest of a few bursts."""
-    best, count = math.inf, 1
-    for _ in range(2 + BURSTS):
+@dataclass
+class Rate:
+    """Bytes or FLOPs a second, and whether every try at measuring that was disturbed by other programs."""
+
+    value: float
+    was_disturbed: bool
+
+
+_rates: dict[tuple[torch.device, str], Rate] = {}
+
+
+def _rate(amount: float, call: Callable[[], object]) -> Rate:
+    """Measure a call that does this amount of work, by the fastest of a few undisturbed bursts."""
+    best, count, undisturbed = math.inf, 1, 0
+    for burst in range(MOST_BURSTS):
         tracer.synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        tracer.synchronize()
-        best = min(best, (time.perf_counter() - start) / count)
+        with contention.counting_pauses() as pauses:
+            start = time.perf_counter()
+            for _ in range(count):
+                call()
+            tracer.synchronize()
+            best = min(best, (time.perf_counter() - start) / count)
         count = math.ceil(BURST_SECONDS / best)
-    return best
+        if burst >= 2 and not pauses.is_busy:  # the first two warm up
+            undisturbed += 1
+        if undisturbed == BURSTS:
+            break
+    return Rate(amount / best, was_disturbed=not undisturbed)
 
 
-@cache
-def _gbs(device: torch.device) -> float:
+def _memory_rate(device: torch.device) -> Rate:
     size = min(GPU_BYTES, torch.cuda.mem_get_info(device)[0] // 4) if device.type == "cuda" else CPU_BYTES
     source, target = torch.ones(2, size // 256 * 64, dtype=torch.float32, device=device)
-    return 2 * int(source.nbytes) / _seconds(lambda: torch.neg(source, out=target)) / 1e9
+    return _rate(2 * source.nbytes, lambda: torch.neg(source, out=target))
 
 
-@cache
-def _link_gbs(device: torch.device) -> float:
+def _link_rate(device: torch.device) -> Rate:
     source = torch.zeros(LINK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
     target = source.to(device)
-    return LINK_BYTES / _seconds(lambda: target.copy_(source, non_blocking=True)) / 1e9
+    return _rate(LINK_BYTES, lambda: target.copy_(source, non_blocking=True))
 
 
-@cache
-def _tflops(device: torch.device, precision: str) -> float:
-    """Of a square product of random numbers."""
-    size, flags = GPU_SIZE if device.type == "cuda" else CPU_SIZE, torch.backends.cuda.matmul
+def _matmul_rate(device: torch.device, precision: str) -> Rate:
+    """Measure a square matmul of random numbers."""
+    size = GPU_SIZE if device.type == "cuda" else CPU_SIZE
     values = torch.randn(size, size, generator=torch.Generator(device), dtype=torch.float32, device=device)
     a = values.to(getattr(torch, TYPES.get(precision, precision)))
-    before, result = flags.fp32_precision, torch.empty_like(a)
-    flags.fp32_precision = "tf32" if precision == "tf32" else "ieee"
-    try:
-        return 2 * size**3 / _seconds(lambda: torch.mm(a, a.T, out=result)) / 1e12
-    finally:
-        flags.fp32_precision = before
+    result = torch.empty_like(a)
+    with flags.kept():
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+        return _rate(2 * size**3, lambda: torch.mm(a, a.T, out=result))
+
+
+def _kept_rate(device: torch.device, what: str) -> Rate:
+    """Return the rate of "memory", the "link" or a precision. A disturbed one is measured again each time."""
+    known = _rates.get((device, what))
+    if known and not known.was_disturbed:
+        return known
+    if what in ("memory", "link"):
+        rate = _memory_rate(device) if what == "memory" else _link_rate(device)
+    else:
+        rate = _matmul_rate(device, what)
+    _rates[device, what] = Rate(max(rate.value, known.value if known else 0), rate.was_disturbed)
+    return _rates[device, what]
 
 
 def measure(on_gpu: bool, precisions: Collection[str], with_link: bool) -> Ceilings:
+    """Return the ceilings of the current GPU, or of the CPU, for matmuls in these precisions."""
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     wanted = {*precisions, *(["tf32"] if on_gpu and "float32" in precisions else [])}
-    known: list[str] = [
-        name for name in ("float16", "bfloat16", "tf32", "float32", "float64") if name in wanted
-    ]
+    known = [name for name in ("float16", "bfloat16", "tf32", "float32", "float64") if name in wanted]
     with torch.autocast(device.type, enabled=False):
-        tflops = {precision: _tflops(device, precision) for precision in known}
-        return Ceilings("measured", _gbs(device), tflops, _link_gbs(device) if with_link else None)
+        rates = {
+            what: _kept_rate(device, what) for what in [*known, "memory", *(["link"] if with_link else [])]
+        }
+    is_doubtful = any(rate.was_disturbed for rate in rates.values())
+    return Ceilings(
+        "measured on a busy machine, and so too low" if is_doubtful else "measured",
+        rates["memory"].value / 1e9,
+        {precision: rates[precision].value / 1e12 for precision in known},
+        rates["link"].value / 1e9 if with_link else None,
+    )

@@ -24,7 +24,7 @@ class Device:
         self._ticks_per_ns = _spin_ticks_per_ns(self._index)
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize()
+        tracer.synchronize()
 
     def flush(self) -> None:
         if self.cache == "cold" and not torch.version.hip:

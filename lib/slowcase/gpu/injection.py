@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -42,13 +42,10 @@ def _find(pattern: str) -> Path:
     )
 
 
-@cache
-def library() -> Path:
-    """Built on first use."""
-    cupti = _find("lib*/libcupti.so.[0-9][0-9]")
-    includes = [f"-I{_find(f'include/{header}').parent}" for header in ("cupti_activity.h", "cuda.h")]
+def _built(name: str, sources: Sequence[str], options: Sequence[str]) -> Path:
+    """Return a shared library of these files in native/, which is compiled on first use."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slowcase"
-    path = folder / f"libslowcase-{digest([digest_path(NATIVE), str(cupti), includes])}.so"
+    path = folder / f"{name}-{digest([digest_path(NATIVE), options])}.so"
     if path.exists():
         return path
     if not (compiler := shutil.which("cc")):
@@ -58,18 +55,10 @@ def library() -> Path:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             # CUPTI's headers use nothing of this one, which needs others that the wheels lack.
             Path(scratch, "builtin_types.h").touch()
-            command: list[str | Path] = [compiler, "-O1", "-shared", "-fPIC", f"-I{scratch}", *includes]
-            command += [
-                *sorted(NATIVE.glob("*.c")),
-                cupti,
-                "-Xlinker",
-                f"-rpath={cupti.parent}",
-                "-ldl",
-                "-lpthread",
-            ]
-            done = subprocess.run(
-                [*command, "-o", draft := Path(scratch, path.name)], capture_output=True, text=True
-            )
+            draft = Path(scratch, path.name)
+            command: list[str | Path] = [compiler, "-O1", "-shared", "-fPIC", f"-I{scratch}", "-o", draft]
+            command += [*(NATIVE / source for source in sources), *options]
+            done = subprocess.run(command, capture_output=True, text=True)
             if done.returncode:
                 errors = [line for line in done.stderr.splitlines() if "error" in line] or ["it says nothing"]
                 raise MissingTool(f"cc cannot build the tracer: {errors[0].rpartition('error: ')[2]}")
@@ -78,10 +67,26 @@ def library() -> Path:
         raise MissingTool(f"the tracer cannot be kept ({error.strerror}): set XDG_CACHE_HOME") from None
 
 
+@cache
+def library() -> Path:
+    """Return the library that the CUDA driver loads into a program."""
+    cupti = _find("lib*/libcupti.so.[0-9][0-9]")
+    includes = [f"-I{_find(f'include/{header}').parent}" for header in ("cupti_activity.h", "cuda.h")]
+    linking = [str(cupti), "-Xlinker", f"-rpath={cupti.parent}", "-ldl", "-lpthread"]
+    return _built("libslowcase", ["inspecting.c", "tracing.c"], includes + linking)
+
+
 def variables(folder: Path, closed_files: str | None = None) -> dict[str, str]:
-    """That make a program trace itself into `folder`; or with `closed_files`, inspect its kernels."""
-    found = {"CUDA_INJECTION64_PATH": str(library()), "SLOWCASE_RECORDS": str(folder)}
-    return found | ({"SLOWCASE_INSPECT": closed_files} if closed_files else {})
+    """Return those that make a program trace itself into `folder`, or with `closed_files`, inspect itself."""
+    common = {"CUDA_INJECTION64_PATH": str(library()), "SLOWCASE_RECORDS": str(folder)}
+    if closed_files:
+        return common | {"SLOWCASE_INSPECT": closed_files}
+    exiting = _built("libslowcase-exiting", ["exiting.c"], [])
+    return common | {
+        "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {exiting}".strip(),
+        # AddressSanitizer would refuse to start after another library.
+        "ASAN_OPTIONS": f"verify_asan_link_order=0:{os.environ.get('ASAN_OPTIONS', '')}",
+    }
 
 
 def _records(path: Path) -> Iterator[list[str]]:
@@ -121,10 +126,13 @@ def _add_process(found: Traced, path: Path, first_number: int) -> None:
             found.problem = "CUPTI dropped some of its records" if kind == "lost" else found.problem
         elif kind == "card":
             cards[values[0]] = values[1:]
-        elif values[2] > values[1] > 0:  # work that never ended has no times
+        elif not values[2] >= values[1] > 0:
+            if kind != "call":  # one that was under way at the process's end has no times either
+                found.problem = "CUPTI could not collect the times of some of its work"
+        else:
             head, rest = (first_number + values[0], values[1] + shift, values[2] + shift), values[3:]
             if kind == "call":
-                call = ApiCall(*head, names[rest[0]].partition("_")[0], rest[1])
+                call = ApiCall(*head, names[rest[0]].partition("_")[0], first_number + rest[1])
                 calls[call.number] = min(calls.get(call.number, call), call)  # the outer one starts first
             elif kind == "kernel":
                 stream, device, name, blocks, threads, registers, shared_bytes = rest
@@ -133,8 +141,8 @@ def _add_process(found: Traced, path: Path, first_number: int) -> None:
             else:
                 what = _copy_name(*rest[3:]) if kind == "copy" else "Memset (Device)"
                 activities.append(Activity(*head, what, rest[0], kind, bytes=rest[2], device=rest[1]))  # type: ignore[arg-type]
-    if activities and not has_ended:
-        found.problem = "it ended without its exit handlers, so the last of its work may be missing"
+    if not has_ended:
+        found.problem = "one of its processes was killed or crashed, and took the last of its records with it"
     found.trace.activities += activities
     found.trace.calls += sorted(calls.values())
     found.trace.cards |= {device: names[card[0]] for device, card in cards.items()}

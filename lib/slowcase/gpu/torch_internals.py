@@ -23,6 +23,16 @@ def spin(ticks: int) -> None:
     torch.cuda._sleep(ticks)
 
 
+def has_context(device: int) -> bool:
+    """Say whether this process has begun to use that GPU."""
+    return torch._C._cuda_hasPrimaryContext(device)
+
+
+def distributions_validate() -> bool:
+    """Say whether torch.distributions checks its arguments by default."""
+    return torch.distributions.Distribution._validate_args
+
+
 def is_profiling() -> bool:
     return torch._C._autograd._profiler_enabled()
 

@@ -10,15 +10,12 @@ from pathlib import Path
 
 import torch
 
-from slowcase.gpu import torch_internals
+from slowcase.errors import TraceLost
+from slowcase.gpu import devices, torch_internals
 from slowcase.model import chrome
 from slowcase.model.trace import Trace
 
 TEARDOWN, TEARDOWN_SINCE_CUDA, TEARDOWN_TIMEOUT = "TEARDOWN_CUPTI", (12, 6), 2.0
-
-
-class TraceLost(RuntimeError):
-    """The profiler did not deliver a complete record."""
 
 
 @contextmanager
@@ -57,13 +54,18 @@ def recording(gpu: bool = True, operators: bool = False, shapes: bool = False) -
     trace = Trace()
     synchronize()
     with ExitStack() as stack:
-        with warnings.catch_warnings(action="ignore"):
+        # The profiler waits for the current GPU, and would make a context on one that is not ours.
+        with warnings.catch_warnings(action="ignore"), devices.made_current(devices.fullest()):
             stack.enter_context(profile)
         try:
             yield trace
             synchronize()
         finally:
-            with warnings.catch_warnings(action="ignore"), _detaching_cupti() if gpu else nullcontext():
+            with (
+                warnings.catch_warnings(action="ignore"),
+                devices.made_current(devices.fullest()),
+                _detaching_cupti() if gpu else nullcontext(),
+            ):
                 stack.close()
     with tempfile.TemporaryDirectory() as folder:
         profile.export_chrome_trace(path := f"{folder}/trace.json")  # only the file has the launch shapes
@@ -71,8 +73,9 @@ def recording(gpu: bool = True, operators: bool = False, shapes: bool = False) -
 
 
 def synchronize() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    """Wait for every GPU that this process uses."""
+    for device in devices.in_use():
+        torch.cuda.synchronize(device)
 
 
 def record(run: Callable[[], object]) -> Trace:

@@ -14,7 +14,7 @@ import torch
 
 from slowcase.assembly import nvidia
 from slowcase.casebook import catalog
-from slowcase.errors import UsageError, first_line, unknown
+from slowcase.errors import TraceLost, UsageError, first_line, unknown
 from slowcase.gpu import cards, machine, torch_internals, tracer
 
 EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
@@ -84,7 +84,7 @@ def tracing() -> str:
     try:
         if tracer.record(lambda: torch_internals.spin(0)).activities:
             return "torch's profiler sees kernels"
-    except tracer.TraceLost as error:
+    except TraceLost as error:
         raise Lacking(str(error), cure) from None
     raise Lacking("torch's profiler sees no kernels", cure)
 

@@ -113,6 +113,10 @@ class Display:
             )
         display(*sliders.values(), ipywidgets.interactive_output(show, sliders))
 
+    def when(self, what: str, date: str) -> None:
+        """Show what a page is of, and its date, which is in ISO form and in UTC. It may be empty."""
+        provenance(f"{what}, {date[:10]} {date[11:16]} UTC." if date else f"{what}.", {}, warn=False)
+
     def say(self, markdown: str) -> None:
         """Show prose with computed numbers in it. HTML in it stays text."""
         text = textwrap.dedent(str(markdown)).strip()

@@ -6,6 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
+
+from IPython.core.getipython import get_ipython
 
 from slowcase.casebook import catalog, recording
 from slowcase.casebook.recording import REPEAT, frozen, through_json
@@ -26,6 +29,14 @@ from slowcase.results.result import Result
 from slowcase.results.versus import Versus
 
 _turns_of_all_labs: dict[Any, int] = {}  # under the command, they make one recording
+_latest_labs: "WeakValueDictionary[str, Lab]" = WeakValueDictionary()  # by name
+RUN_ALL_SECONDS = 0.5
+
+
+def _stop_run_all_at_errors() -> None:
+    """Make Jupyter drop the cells that it is sent just after an error. An instant one comes before they do."""
+    if kernel := getattr(get_ipython(), "kernel", None):
+        kernel.stop_on_error_timeout = max(kernel.stop_on_error_timeout, RUN_ALL_SECONDS)
 
 
 class Lab(display.Display):
@@ -51,7 +62,16 @@ class Lab(display.Display):
     ) -> None:
         self._name, self._turns = name, _turns_of_all_labs if protocol.request() else {}
         needs, free = ([names] if isinstance(names, str) else list(names or ()) for names in (needs, free))
-        self._origin = Origin(name, str(source), measures, needs, free)
+        earlier = _latest_labs.pop(name, None)
+        if not protocol.request():
+            _stop_run_all_at_errors()
+        try:
+            self._origin = Origin(name, str(source), measures, needs, free)
+        except UsageError as error:
+            if earlier and get_ipython():  # then the notebook's variable still holds it
+                earlier._origin.withdraw(error)
+            raise
+        _latest_labs[name] = self
 
     @property
     def machine(self) -> Machine:
@@ -63,6 +83,7 @@ class Lab(display.Display):
 
     @property
     def _caption(self) -> str:
+        self._origin.insist_on_being_current()
         return self._origin.caption
 
     def _new_entry(self, kind: str, name: str, arguments: Json, cases: Sequence[Json]) -> Json:
@@ -134,11 +155,7 @@ class Lab(display.Display):
         if self._origin.replay and not self._origin.replay.evidence(name, {}):
             return None
 
-        def measure() -> Any:
-            found = versus.measure(commands())
-            return found | {"commands": list(map(recording.without_paths, found["commands"]))}
-
-        return Versus(self.probe(name, measure))
+        return Versus(self.probe(name, lambda: versus.measure(commands())))
 
     def reported(self) -> Any:
         """The reporter's own figures, from data/reports/NAME.json."""

@@ -20,6 +20,7 @@ class Origin:
     ) -> None:
         self._name, self._measures, self._request = name, measures, protocol.request()
         self.provenance, self.stale, self.replay = "", False, None
+        self._successors_error: UsageError | None = None
         if self._request and self._request.needs_gpu:
             needs = [*needs, "gpu"]
         told_to_measure = self._request and (self._request.needs_gpu or self._request.records)
@@ -35,10 +36,22 @@ class Origin:
         protocol.tell(free=list(free))
         self._decide()
 
+    def withdraw(self, error: UsageError) -> None:
+        """Refuse all further use, since the lab that was to replace this one raised that error."""
+        self._successors_error = error
+
+    def insist_on_being_current(self) -> None:
+        """Raise if this lab has been withdrawn."""
+        if self._successors_error:
+            raise UsageError(
+                f"This lab is from an earlier run. Making a new one failed: {self._successors_error}"
+            )
+
     def look_up(
         self, kind: str, name: str, arguments: Json, cases: list[Json], names: list[str]
     ) -> Json | None:
         """The recorded race or probe. None if it must be measured."""
+        self.insist_on_being_current()
         if self.replay and self.replay.check():
             self._decide()
         try:

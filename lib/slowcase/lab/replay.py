@@ -13,6 +13,7 @@ from slowcase.casebook import catalog, fingerprints, notebooks, parameters, reco
 from slowcase.casebook.recording import REPEAT, frozen
 from slowcase.errors import NotRecorded, UsageError, unknown
 from slowcase.lab import protocol
+from slowcase.lab.history import History
 from slowcase.model.measurements import describe
 
 Json = dict[str, Any]
@@ -63,25 +64,37 @@ class Replay:
         return True
 
     def _typed(self, cells: list[str], notebook: Any) -> tuple[dict[str, Any], bool]:
-        """The parameters' values, and whether code has run that the recording did not."""
+        """Return the parameters' values, and whether the code that has run differs from the recorded code."""
         defaults, values, edited = parameters.defaults(notebook), dict[str, Any](), False
-        saved, measured = (
-            {fingerprints.of_statements([statement]) for statement in code}
-            for code in (staleness.code(notebook.cells), staleness.measured_code(self.recording, notebook))
-        )
-        for number, cell in enumerate(cells):
-            for statement in fingerprints.statements(cell):
-                if fingerprints.of_statements([statement]) in (saved if number < self._began else measured):
-                    continue
-                given = parameters.plain_values(statement)
-                edited |= not given or not given.keys() <= defaults.keys()
-                values |= {name: value for name, value in given.items() if name in defaults}
+        saved, measured = staleness.code(notebook.cells), staleness.measured_code(self.recording, notebook)
+        places = {
+            fingerprints.of_statements([node]): place for place, node in reversed(list(enumerate(saved)))
+        }
+        ran = [fingerprints.statements(cell) for cell in cells]
+        history = History(saved, [statement for cell in ran for statement in cell])
+        for number, cell in enumerate(ran):
+            for statement in cell:
+                place = places.get(fingerprints.of_statements([statement]))
+                if place is not None:
+                    is_from_further_on = place >= len(measured) and self._began <= number < len(ran) - 1
+                    edited |= is_from_further_on and history.alters_what_is_measured(statement, len(measured))
+                elif not history.only_shows(statement):
+                    given = parameters.plain_values(statement)
+                    edited |= not given or not given.keys() <= defaults.keys()
+                    values |= {name: value for name, value in given.items() if name in defaults}
+        edited |= history.has_left_out_a_change(ran[-1])
         for name, value in values.items():
             if isinstance(value, str) and isinstance(defaults[name], list):  # as plain papermill passes it
                 values[name] = parameters.convert(name, value, defaults[name])
         return defaults | values, edited
 
-    def _lacks(self, recorded: Json) -> str:
+    def _lacks(self, changed: Json) -> str:
+        """Word a refusal. Of the `changed` parameters it blames those whose new values were not recorded."""
+        recorded = {
+            name: then
+            for name, then in changed.items()
+            if not staleness.has_measured(self.recording, self._values[name])
+        } or changed
         wanted = describe({name: self._values[name] for name in recorded})
         return (
             f"The recording {self.label!r} was made with {describe(recorded)}, and does not cover {wanted}."

@@ -75,6 +75,7 @@ class Step:
     host_is_traced: bool = False  # so that the profiler's own cost is in the wall time
     startup_us: float | None = None
     mean_wall_us: float | None = None  # with the steps that do more than the usual one
+    paused_us: float = 0  # for which other programs kept the traced step off its core, on a busy machine
     steps: int = 0  # that a trace marks, and that the times are totals of
     notes: list[str] = field(default_factory=list)
     inspected: list[Launches] = field(default_factory=list)  # its longest kernels, if they were looked into

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -12,7 +13,8 @@ WAITS = ("Synchronize", "cudaFree", "cuMemFree", "hipFree", "hipMemcpyWithStream
 
 @cache
 def _waits(name: str) -> bool:
-    return any(word in name for word in WAITS)
+    is_queued = "Async" in name  # as cudaFreeAsync is
+    return not is_queued and any(word in name for word in WAITS)
 
 
 class Activity(NamedTuple):
@@ -122,6 +124,14 @@ def busy_spans(activities: Iterable[Activity]) -> list[tuple[int, int]]:
 
 def busy_time(activities: Iterable[Activity]) -> int:
     return sum(end - start for start, end in busy_spans(activities))
+
+
+def busiest_device(activities: Iterable[Activity]) -> int | None:
+    """Return the GPU on which they take longest, or None if there are none."""
+    times = Counter[int]()
+    for activity in activities:
+        times[activity.device] += activity.end - activity.start
+    return max(times, key=times.__getitem__, default=None)
 
 
 @cache

@@ -7,34 +7,49 @@ from slowcase.explaining.steps.summary import summarize
 from slowcase.gpu import cards
 from slowcase.model import launches
 from slowcase.model.step import Step
-from slowcase.racing.commands import Command, Failed
+from slowcase.process import runner
+from slowcase.racing.commands import Command, Failed, Run
 from slowcase.racing.inspection import MOST_INSPECTED
 
-TIMEOUT = 3600
+TIMEOUT = 3600  # seconds, for a command whose files are protected
 NO_OPERATORS = "A command's kernels come with no operators or shapes, so they have no floors."
 TRACED = "Tracing slowed the host a little, so the wall time and the idle time are upper bounds."
 
 
-def profile(line: str) -> Step:
+def _traced(line: str, timeout: float | None, keep_writes: bool) -> tuple[Run, str]:
+    """Return one traced run, and a note on what became of its writes."""
+    if keep_writes:
+        return Command(line, timeout).traced(), runner.kept_note("command")
+    try:
+        return Command(line, timeout or TIMEOUT).traced(is_protected=True), runner.discarded_note("command")
+    except runner.CannotProtect as error:
+        runner.warn_unprotected("command", error)
+        return Command(line, timeout).traced(), runner.kept_note("command", error)
+
+
+def profile(line: str, timeout: float | None = None, keep_writes: bool = False) -> Step:
+    """Return all of a shell command's GPU work as one step."""
     if not any(card.identity != "amd" for card in cards.visible()):
         raise UsageError("A command is profiled by its work on an NVIDIA GPU, and there is none.")
     try:
-        traced = (run := (command := Command(line, TIMEOUT)).traced()).traced
+        run, about_writes = _traced(line, timeout, keep_writes)
     except MissingTool as error:
         raise UsageError(f"The command cannot be traced, since {error}.") from None
     except Failed as error:
         raise UsageError(f"The command {error}") from None
+    traced = run.traced
     if not (traced.trace.activities and traced.card):
         raise UsageError(f"The command has no profile: {traced.problem or 'it did no work on a GPU'}.")
     first = min(activity.start for activity in traced.trace.activities)
     trace = traced.trace.after_start_up()
     step, kernels = summarize(trace, Places()), launches.of_trace(trace)[:MOST_INSPECTED]
-    command.look_inside(kernels, str(traced.card.arch))
+    Command(line, timeout or TIMEOUT).look_inside(kernels, str(traced.card.arch), is_protected=True)
     step.inspected, step.limits, step.host_is_traced = [kernel for _, kernel in kernels], traced.limits, True
     step.notes += [
         f"Its start-up, until the GPU's first work, took another {duration((first - run.began_ns) / 1e3)}.",
         NO_OPERATORS,
         TRACED,
+        about_writes,
         *([f"The trace is incomplete: {traced.problem}."] if traced.problem else []),
     ]
     step.notes += [

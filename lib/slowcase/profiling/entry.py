@@ -14,7 +14,10 @@ from slowcase.reading import traces
 Subject = Callable[[], Any] | str | os.PathLike[str]
 
 
-def step_of(subject: Subject, arguments: Sequence[str] = ()) -> Step:
+def step_of(
+    subject: Subject, arguments: Sequence[str] = (), timeout: float | None = None, keep_writes: bool = False
+) -> Step:
+    """Measure or read the subject's step. The other arguments are for a script."""
     if callable(subject):
         from slowcase.profiling import watching  # a trace needs no torch
 
@@ -24,16 +27,18 @@ def step_of(subject: Subject, arguments: Sequence[str] = ()) -> Step:
             f"profile needs a function with no arguments, or a path, not a {type(subject).__name__}."
         )
     if (path := Path(subject)).suffix == ".py":
-        return script.profile(path, arguments)
+        return script.profile(path, arguments, timeout, keep_writes)
     if arguments:
         raise UsageError(f"Only a script that ends in .py takes arguments, such as {arguments[0]!r}.")
     return traces.read(path)
 
 
-def profile(step: Subject) -> Profile:
+def profile(step: Subject, *, timeout: float | None = None, keep_writes: bool = False) -> Profile:
     """Where a program's time goes, how fast it could be, and what to do. docs/profiling.md gives the method.
 
     Args:
         step: A function with no arguments, which is called many times; or the path of a trace or a script.
+        timeout: Seconds after which a script is stopped. By default 600, or none if it keeps its writes.
+        keep_writes: Runs a script once, to its end, on the real files. By default its writes are discarded.
     """
-    return Profile(step_of(step), step if callable(step) else None)
+    return Profile(step_of(step, (), timeout, keep_writes), step if callable(step) else None)

@@ -140,8 +140,14 @@ class Profile:
 
     @property
     def answer(self) -> str:
-        """Three sentences: where the time goes, how fast it could be, and what to do first."""
-        return " ".join([self._where_it_goes(), self._how_fast(), self._what_to_do()])
+        """Where the time goes, how fast it could be, what to do first, and whether the machine is busy."""
+        sentences = [self._where_it_goes(), self._how_fast(), self._what_to_do()]
+        if self._step.paused_us:
+            sentences.append(
+                f"But the machine is busy: the step waited for a core for {self._step.paused_us / self.wall_us:.0%} "
+                "of its time, which is in these figures, and no finding that those pauses could explain is listed."
+            )
+        return " ".join(sentences)
 
     @property
     def _remarks(self) -> list[str]:

@@ -1,94 +1,121 @@
-"""Run a script as Python would, and write its Step: `python -m` this, OUT WALL_NS SCRIPT [ARGUMENTS].
+"""Run a script as Python would, and watch it: `python -P -m` this, DESCRIPTOR SCRIPT [ARGUMENTS].
 
-With a WALL_NS of 0 it looks for steady steps. If there are none, it writes the wall time for a second run.
+The open file DESCRIPTOR holds the orders as JSON, and takes the result in their place. Nothing here imports
+torch or NumPy before the script does, since they read some of their settings as they load.
 """
 
+import builtins
 import json
+import os
 import sys
+import threading
 import time
-from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import suppress
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from slowcase.errors import counted
-from slowcase.model.step import Step
+from slowcase.errors import TraceLost
+from slowcase.profiling import loops, memory_limit
+from slowcase.profiling.importing import ImportWatcher
 
+if TYPE_CHECKING:
+    from slowcase.profiling.script_runs import BySteps, Whole
 
-def _run(script: str, hooks: dict[str, Callable[..., Any]]) -> None:
-    from slowcase.profiling import loops
-
-    module = sys.modules["__main__"] = ModuleType("__main__")
-    vars(module).update(hooks, __file__=script)
-    try:
-        exec(loops.compile_reporting(Path(script).read_bytes(), script), vars(module))
-    except SystemExit as end:
-        if end.code:
-            raise
+EXIT_SECONDS = 5.0  # for a protected script's threads and exit handlers, after its last line
 
 
-def _by_steps(script: str, began: float) -> dict[str, Any]:
-    import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    from slowcase.profiling import loops, steps
-
-    finder, notes, start = steps.StepFinder(), [], time.perf_counter()
-    register_optimizer_step_post_hook(finder.after_optimizer)
-    hooks = {
-        loops.TICK: finder.tick,
-        loops.LEAVE: finder.leave,
-        loops.IS_COMPILING: torch.compiler.is_compiling,
-    }
-    try:
-        with finder.loaders.running():
-            _run(script, hooks)  # type: ignore[arg-type]
-    except steps.Enough:
-        notes.append(f"The script was stopped after {steps.ENOUGH_SECONDS:.0f} s of steps.")
-    finally:
-        finder.abandon()
-    if not (loop := finder.steady()):
-        return {"wall_ns": 1e9 * (time.perf_counter() - start)}
-    step = loop.usual_watch().step(pace := loop.pace())
-    by_optimizer = loop.line == steps.OPTIMIZER
-    step.startup_us = 1e6 * (loop.ticks[0 if by_optimizer else 1].seconds - began)
-    what = (
-        "the time from one optimizer.step() to the next"
-        if by_optimizer
-        else f"a turn of the loop at line {loop.line}"
-    )
-    step.notes += [
-        f"A step is {what}. The wall time is from {counted(len(pace.walls), 'step')} after the warm-up.",
-        *notes,
-    ]
-    return asdict(step)
+def _exit_at_once() -> NoReturn:
+    """End the process with no exception, which the script could swallow or answer by saving its model."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(0)
 
 
-def _whole(script: str, wall_ns: float) -> Step:
-    import torch
+class Host:
+    """One run of a script. The orders say whether it `is_protected`, and what its `first_run` found."""
 
-    from slowcase.profiling import loops
-    from slowcase.profiling.pace import Pace
-    from slowcase.profiling.watching import Watch
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        orders = json.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
+        self._descriptor = descriptor
+        self._is_protected: bool = orders["is_protected"]
+        self._first_run: dict[str, Any] | None = orders["first_run"]
+        self._process = os.getpid()
+        self._environment = dict(os.environ)
+        self._began = self._watched_since = time.perf_counter()
+        self._watcher: BySteps | Whole | None = None
 
-    if torch.cuda.is_available():
-        torch.cuda.init()
-    with (watch := Watch()).timed():
-        _run(script, {loops.IS_COMPILING: lambda: True})
-    return watch.step(Pace([wall_ns], [0]))
+    def _after_torch(self) -> None:
+        from slowcase.profiling import script_runs
+
+        if not self._first_run:
+            self._watcher = script_runs.BySteps(self._began, self._stop if self._is_protected else None)
+        elif threading.current_thread() is threading.main_thread():
+            # Tracing the GPU starts CUDA now, so settings like CUDA_VISIBLE_DEVICES must be in place.
+            os.environ.update(self._first_run["variables"])
+            self._watcher = script_runs.Whole(self._first_run, self._stop)
+        self._watched_since = time.perf_counter()
+
+    def _report(self) -> None:
+        result: dict[str, Any] = {
+            "wall_ns": 1e9 * (time.perf_counter() - self._watched_since),
+            "peak_bytes": memory_limit.peak_bytes(),
+            "variables": dict(os.environ.items() - self._environment.items()),
+            "imports_torch": bool(self._watcher),
+        }
+        try:
+            if self._watcher:
+                self._watcher.close()
+                result |= self._watcher.result()
+        except TraceLost as error:
+            result = {"refusal": str(error)}
+        os.ftruncate(self._descriptor, 0)
+        os.pwrite(self._descriptor, json.dumps({"result": result}).encode(), 0)
+
+    def _stop(self) -> NoReturn:
+        try:
+            self._report()
+        except Exception as error:  # ours, which must not reach the script
+            sys.excepthook(type(error), error, error.__traceback__)
+        _exit_at_once()
+
+    def run(self, script: Path) -> None:
+        """Run the script as the module __main__, and report on it if it succeeds."""
+        sys.meta_path.insert(0, ImportWatcher(self._after_torch, marks_loops=not self._first_run))
+        if self._first_run and not self._first_run["imports_torch"]:  # its profiler sees CuPy's kernels too
+            os.environ.update(self._first_run["variables"])
+            import_module("torch")
+        elif "torch" in sys.modules:  # by a sitecustomize module
+            self._after_torch()
+        module = sys.modules["__main__"] = ModuleType("__main__")
+        loader = SourceFileLoader("__main__", str(script))
+        vars(module).update(__file__=str(script), __builtins__=builtins, __loader__=loader, __cached__=None)
+        try:
+            exec(loops.compile_with_marks(script.read_bytes(), str(script), vars(module)), vars(module))
+        except BaseException as ending:
+            if not isinstance(ending, SystemExit) or ending.code:
+                if self._watcher:
+                    self._watcher.close()
+                raise
+        if os.getpid() != self._process:  # a forked child has run to the script's end
+            return
+        self._report()
+        if self._is_protected:
+            deadline = threading.Timer(EXIT_SECONDS, _exit_at_once)
+            deadline.daemon = True
+            deadline.start()
 
 
-def main(out: str, wall_ns: str, script: str, *arguments: str) -> None:
-    began, out_path, path = time.perf_counter(), Path(out), Path(script).absolute()
-    sys.argv[:], sys.path[0] = [script, *arguments], str(path.resolve().parent)
-    from slowcase.gpu.tracer import TraceLost
-
-    try:
-        found = asdict(_whole(str(path), float(wall_ns))) if float(wall_ns) else _by_steps(str(path), began)
-    except TraceLost as error:
-        found = {"refusal": f"{path.name} cannot be profiled: {error}."}
-    out_path.write_text(json.dumps(found))
+def main(descriptor: str, script: str, *arguments: str) -> None:
+    """Give the script the arguments and the module path that `python SCRIPT` would, and run it."""
+    path = Path(script).absolute()
+    sys.argv[:] = [script, *arguments]
+    sys.path.insert(0, str(path.resolve().parent))
+    Host(int(descriptor)).run(path)
 
 
 if __name__ == "__main__":

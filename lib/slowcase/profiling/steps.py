@@ -5,41 +5,49 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
+from types import FrameType
 from typing import Any
 
 import torch
 
-from slowcase.gpu import tracer
+from slowcase.gpu import devices, tracer
+from slowcase.profiling import memory_limit
+from slowcase.profiling.loops import Listener, Place
 from slowcase.profiling.pace import LoaderClock, Pace
 from slowcase.profiling.watching import Watch
 
 FIRST_WATCHED, LATER = 2, 8  # then again after that many times as many steps, past a longer warm-up
 LAST_WATCHED, MOST_TIMED = 128, 2000
 LONG_TURN_SECONDS = 2.0  # a loop round another, with turns this long, is over epochs
-ENOUGH_SECONDS = 30.0  # of steady steps, after which the script is stopped
-OPTIMIZER = 0  # in place of a loop's line
+ENOUGH_SECONDS = 30.0  # of steady steps, after which the script may be stopped
+MOST_TRACE_BYTES = 256 << 20  # of one turn, while it is recorded
+OPTIMIZER = Place("", 0, 0)  # stands for the steps of the first optimizer, as if they were a loop's turns
 
 
-class Enough(BaseException):
-    """Not an Exception, which the script might catch."""
+class Abandoned(BaseException):
+    """Closes a watch without reading its trace."""
 
 
 @dataclass
 class Tick:
+    """The moment at which a turn began."""
+
     seconds: float
     waited_ns: int  # for DataLoaders' workers, so far
+    guarded_ns: int  # that protecting the files has taken, so far
     switches: int  # how often watching had begun or ended, so that a turn that it slowed is known
     event: Any  # on the GPU, since the host may run ahead
 
 
 @dataclass
 class Loop:
-    """Or the steps of the first optimizer."""
+    """What has been seen of one loop's turns."""
 
-    line: int
+    place: Place
     began: float
     ticks: list[Tick] = field(default_factory=list)
     turns: int = 0
@@ -48,112 +56,165 @@ class Loop:
     watches: list[Watch] = field(default_factory=list)  # those that saw work
     to_follow: Watch | None = None
     has_ended: bool = False
+    device: int | None = None  # the GPU that its work runs on
+
+    def steady_turns(self) -> list[tuple[Tick, Tick]]:
+        """Return the start and end of the later half of the turns that nothing watched."""
+        turns = [(a, b) for a, b in pairwise(self.ticks) if a.switches == b.switches and a.switches % 2 == 0]
+        return turns[len(turns) // 2 :]
 
     def pace(self) -> Pace:
-        """Of the later half of the turns that nothing watched."""
-        turns = [(a, b) for a, b in pairwise(self.ticks) if a.switches == b.switches and a.switches % 2 == 0]
+        """Return the times of the steady turns."""
         pace = Pace()
-        for before, after in turns[len(turns) // 2 :]:
+        for before, after in self.steady_turns():
             seconds = after.seconds - before.seconds
-            if before.event and after.event:
+            if before.event and after.event and before.event.device == after.event.device:
                 seconds = before.event.elapsed_time(after.event) / 1e3
             pace.add(1e9 * seconds, after.waited_ns - before.waited_ns)
         return pace
 
     def usual_watch(self) -> Watch:
-        """The nearest in length to the usual step. Another may have met a warm-up, or an evaluation."""
+        """Return the watch nearest in length to the usual step. Another may have met an evaluation."""
         pace = self.pace()
         usual = max(1, pace.wall_ns - pace.loading_ns)
-        followed = [watch for watch in self.watches if watch.was_followed]
-        return min(followed or self.watches, key=lambda watch: abs(math.log(max(1, watch.length_ns) / usual)))
+        watches = [watch for watch in self.watches if watch.was_followed] or self.watches
+        watches = [watch for watch in watches if not watch.pauses.is_busy] or watches
+        return min(watches, key=lambda watch: abs(math.log(max(1, watch.length_ns) / usual)))
 
 
-class StepFinder:
-    def __init__(self) -> None:
-        self.loops: dict[int, Loop] = {}
+def _is_running(place: Place) -> bool:
+    """Say whether the caller is inside that loop. A `return` or an exception leaves one unannounced."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code.co_filename == place.path and place.first_line <= frame.f_lineno <= place.last_line:
+            return True
+        frame = frame.f_back
+    return False
+
+
+class StepFinder(Listener):
+    """Times the turns of the main thread's loops, and traces a few. An optimizer's steps outrank them all.
+
+    Args:
+        on_enough: Is called once a loop has run long enough to be profiled.
+        guarded_ns: Gives the time that protecting the user's files has taken so far.
+    """
+
+    def __init__(
+        self, on_enough: Callable[[], None] = lambda: None, guarded_ns: Callable[[], int] = lambda: 0
+    ) -> None:
+        self.loops: dict[Place, Loop] = {}
         self.loaders = LoaderClock()
+        self._on_enough = on_enough
+        self._guarded_ns = guarded_ns
         self._optimizer: object = None
-        self._switches, self._owner = 0, (os.getpid(), threading.get_ident())
+        self._switches = 0
+        self._owner = os.getpid(), threading.main_thread().ident
         self._watching: tuple[Loop, Watch] | None = None
         self._stack = ExitStack()
 
+    def is_compiling(self) -> bool:
+        return torch.compiler.is_compiling()
+
     def after_optimizer(self, optimizer: object, *_: object) -> None:
-        if not torch.compiler.is_compiling() and self._optimizer in (None, optimizer):
+        """Count a step, if it is the first optimizer's. This is the hook that torch calls."""
+        if not self.is_compiling() and self._optimizer in (None, optimizer) and self._can_act():
             if self._optimizer is None:
                 self.abandon()
             self._optimizer = optimizer
             self.tick(OPTIMIZER)
 
     def _can_act(self) -> bool:
-        """Not in a data loader's worker, and not while a CUDA graph is captured."""
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return self._owner == (os.getpid(), threading.get_ident()) and not is_capturing
+        """Say whether this is the script's main thread, and no CUDA graph is being captured."""
+        if self._owner != (os.getpid(), threading.get_ident()):
+            return False
+        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
-    def tick(self, line: int, is_last: bool = False) -> None:
-        loop = self.loops.get(line)
-        if (loop and loop.has_ended) or (self._optimizer and line != OPTIMIZER) or not self._can_act():
-            return
+    def tick(self, place: Place, is_last: bool = False) -> bool:
+        loop = self.loops.get(place)
+        is_a_worker = os.getpid() != self._owner[0]
+        if (loop and loop.has_ended) or (self._optimizer and place != OPTIMIZER) or is_a_worker:
+            return False
+        if not self._can_act() or (is_last and not loop):
+            return True
+        if self._watching and not self._optimizer and not _is_running(self._watching[0].place):
+            self.abandon()
         now = time.perf_counter()
-        loop = loop or self.loops.setdefault(line, Loop(line, now, last=now))
+        loop = loop or self.loops.setdefault(place, Loop(place, now, last=now))
         turn_seconds, loop.last = now - loop.last, now
         self._note(loop)
         if self._watching and self._watching[0] is loop:
             self._end()
         elif not self._watching and not is_last:
-            is_over_epochs = turn_seconds > LONG_TURN_SECONDS and line != OPTIMIZER and self._has_inner(loop)
+            is_over_epochs = turn_seconds > LONG_TURN_SECONDS and self._has_inner(loop)
             if loop.to_follow or (loop.next_watched <= min(loop.turns, LAST_WATCHED) and not is_over_epochs):
                 self._begin(loop)
         loop.turns += 1
         loop.has_ended = is_last
-        is_watched = loop.watches and not (self._watching or loop.to_follow)
-        if is_watched and now - loop.ticks[1].seconds > ENOUGH_SECONDS:
-            raise Enough
-
-    def leave(self, line: int) -> None:
-        if line in self.loops:
-            self.tick(line, is_last=True)
+        if self._has_seen_enough(loop):
+            self._on_enough()
+        return True
 
     def _has_inner(self, outer: Loop) -> bool:
         return any(loop.watches and loop.began > outer.began for loop in self.loops.values())
 
+    def _has_seen_enough(self, loop: Loop) -> bool:
+        if loop.turns < 2 or loop.last - loop.ticks[1].seconds < ENOUGH_SECONDS:
+            return False
+        return not (self._watching or loop.to_follow) and bool(loop.watches or self._has_inner(loop))
+
     def _note(self, loop: Loop) -> None:
-        if len(loop.ticks) < MOST_TIMED:
-            event = torch.cuda.Event(enable_timing=True) if torch.cuda.is_initialized() else None
-            if event:
-                event.record()
-            loop.ticks.append(Tick(time.perf_counter(), self.loaders.waited_ns, self._switches, event))
+        if len(loop.ticks) >= MOST_TIMED:
+            return
+        if loop.device is None:
+            loop.device = devices.fullest()
+        event = None
+        if loop.device is not None:
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(loop.device))
+        waited_ns, guarded_ns = self.loaders.waited_ns, self._guarded_ns()
+        loop.ticks.append(Tick(time.perf_counter(), waited_ns, guarded_ns, self._switches, event))
 
     def _begin(self, loop: Loop) -> None:
-        self._switches += 1
-        self._watching = loop, (watch := loop.to_follow or Watch())
+        watch = loop.to_follow or Watch()
         if loop.to_follow:
-            self._stack.enter_context(watch.followed(sys._getframe()))
+            watching = watch.followed(sys._getframe())
         else:
             loop.next_watched = LATER * loop.turns
-            self._stack.enter_context(watch.timed())
+            watching = watch.timed()
+        self._switches += 1
+        self._watching = loop, watch
+        self._stack.enter_context(watching)
+        most_bytes = memory_limit.peak_bytes() + MOST_TRACE_BYTES
+        self._stack.enter_context(memory_limit.watching_memory(most_bytes, self.abandon))
 
     def _end(self) -> None:
-        """A turn must pass before the next profiler starts, so that ranges like the optimizer's can close.
+        """Close the watch. A turn must pass before the next, so that ranges like the optimizer's can close.
 
         If one closes under a later profiler than it opened under, torch writes to freed memory.
         """
         assert self._watching
         loop, watch = self._watching
+        self._watching = None
         self._stack.close()
-        self._watching, self._switches, loop.to_follow = None, self._switches + 1, None
+        self._switches += 1
+        loop.to_follow = None
         if watch.has_work and not watch.was_followed:
             loop.watches.append(watch)
             loop.to_follow = watch
+            loop.device = watch.device
         self._note(loop)
 
     def abandon(self) -> None:
-        """Drop a turn that is being watched, and will not end."""
+        """Drop the turn that is being watched, since it will not end or is too long to trace."""
         if self._watching:
-            self._watching, self._switches = None, self._switches + 1
-            self._stack.__exit__(Enough, Enough(), None)
+            self._watching[0].to_follow = None
+            self._watching = None
+            self._switches += 1
+            self._stack.__exit__(Abandoned, Abandoned(), None)
 
     def steady(self) -> Loop | None:
-        """The optimizer's steps, or else the loop that ran longest."""
+        """Return the optimizer's steps, or else the loop that ran longest. None if none was watched."""
         tracer.synchronize()
-        found = [loop for loop in self.loops.values() if loop.watches and loop.pace().walls]
-        return max(found, key=lambda loop: (loop.line == OPTIMIZER, loop.last - loop.began), default=None)
+        usable = [loop for loop in self.loops.values() if loop.watches and loop.steady_turns()]
+        return max(usable, key=lambda loop: (loop.place == OPTIMIZER, loop.last - loop.began), default=None)

@@ -9,13 +9,13 @@ from types import FrameType
 import torch
 
 from slowcase import timing
-from slowcase.errors import UsageError, first_line
+from slowcase.errors import TraceLost, UsageError, first_line
 from slowcase.explaining.steps.host import waits_for_workers
 from slowcase.explaining.steps.places import Places
 from slowcase.explaining.steps.summary import summarize
-from slowcase.gpu import ceilings, machine, torch_internals, tracer
+from slowcase.gpu import ceilings, contention, devices, machine, torch_internals, tracer
 from slowcase.model.step import TRANSFER, Step
-from slowcase.model.trace import Trace, busy_time
+from slowcase.model.trace import Trace, busiest_device, busy_time
 from slowcase.profiling import lines
 from slowcase.profiling.pace import LoaderClock, Pace
 from slowcase.racing.sampling import collector_paused
@@ -26,6 +26,7 @@ REPEATED = "A profile calls it for about two seconds, so its data and its schedu
 WARM_UP_CALLS, WARM_UP_SECONDS = 2, 0.3
 LEAST_CALLS, MOST_CALLS, SECONDS = 5, 1000, 1.0
 TRACES, SHORT_NS = 3, 3e8
+MOST_TRACES = 10  # on a busy machine
 
 
 class Watch:
@@ -34,20 +35,23 @@ class Watch:
     def __init__(self) -> None:
         self._timed, self._followed, self._follower = Trace(), Trace(), lines.Follower()
         self._span = 0, 0
+        self.pauses = contention.Pauses()  # during the timed step
 
     @contextmanager
     def timed(self, warm_up: Callable[[], object] = lambda: None) -> Iterator[None]:
-        gpu = torch.cuda.is_initialized()
+        gpu = bool(devices.in_use())
         with tracer.recording(gpu=gpu, operators=True, shapes=True) as trace:
             warm_up()
-            if torch.cuda.is_initialized():
-                torch_internals.spin(0)  # the first launch pays for the profiler's buffers
-                torch.cuda.synchronize()
-            torch_internals.mark(EDGE)
-            yield
-            torch_internals.mark(EDGE)
+            if gpu:
+                with devices.made_current(devices.fullest()):
+                    torch_internals.spin(0)  # the first launch pays for the profiler's buffers
+                tracer.synchronize()
+            with contention.counting_pauses() as self.pauses:
+                torch_internals.mark(EDGE)
+                yield
+                torch_internals.mark(EDGE)
         if gpu and not trace.activities:  # or it would pass for a CPU's step
-            raise tracer.TraceLost("torch's profiler sees no kernels on this GPU; see `slowcase doctor`")
+            raise TraceLost("torch's profiler sees no kernels on this GPU; see `slowcase doctor`")
         first, last = (operator for operator in trace.operators if operator.name == EDGE)
         earlier = {call.number for call in trace.calls if call.start < first.end}
         self._span = first.end, last.start
@@ -65,7 +69,7 @@ class Watch:
     def followed(self, running: FrameType | None = None) -> Iterator[None]:
         self._follower = lines.Follower()
         # With the GPU, if there is one: only then is CUPTI detached afterwards, and the host as fast again.
-        with tracer.recording(gpu=torch.cuda.is_initialized(), operators=True) as trace:
+        with tracer.recording(gpu=bool(devices.in_use()), operators=True) as trace:
             torch_internals.mark(EDGE)
             with self._follower.following(running):
                 yield
@@ -79,6 +83,13 @@ class Watch:
     @property
     def was_followed(self) -> bool:
         return bool(self._followed.operators)
+
+    @property
+    def device(self) -> int | None:
+        """The GPU that the timed step kept busiest."""
+        busiest = busiest_device(self._timed.activities)
+        # ROCm's traces number the GPUs otherwise than torch does.
+        return busiest if busiest in devices.in_use() and not torch.version.hip else devices.fullest()
 
     @property
     def busy_ns(self) -> int:
@@ -99,13 +110,16 @@ class Watch:
             trace, places, self._span, pace.wall_ns, pace.loading_ns if any(pace.waits) else None
         )
         step.mean_wall_us = pace.mean_ns / 1e3
-        step.device = (machine.this_machine() if step.on_gpu else machine.this_cpu()).name
+        if self.pauses.is_busy:
+            step.paused_us = step.wall_us * self.pauses.waited_ns / self.pauses.elapsed_ns
         precisions = {operation.precision for operation in step.operations}
         with_link = any(operation.family == TRANSFER for operation in step.operations)
-        try:
-            step.ceilings = ceilings.measure(step.on_gpu, precisions, with_link)
-        except torch.OutOfMemoryError:
-            step.notes.append("There was no memory left to measure the ceilings, so no operator has a floor.")
+        with devices.made_current(self.device):
+            step.device = (machine.this_machine() if step.on_gpu else machine.this_cpu()).name
+            try:
+                step.ceilings = ceilings.measure(step.on_gpu, precisions, with_link)
+            except torch.OutOfMemoryError:
+                step.notes.append("No memory was left to measure the ceilings, so no operator has a floor.")
         return step
 
 
@@ -127,10 +141,13 @@ def _timed(step: Callable[[], object]) -> Watch:
 
 def _watched(step: Callable[[], object], pace: Pace) -> Watch:
     watches = [_timed(step) for _ in range(1 if pace.wall_ns > SHORT_NS else TRACES)]
-    if torch.cuda.is_initialized():
-        watch = sorted(watches, key=lambda watch: watch.busy_ns)[len(watches) // 2]
-    else:  # a CPU's operator takes in each time that its thread is put aside
-        watch = min(watches, key=lambda watch: watch.length_ns)
+    while pace.wall_ns <= SHORT_NS and len(watches) < MOST_TRACES and all(w.pauses.is_busy for w in watches):
+        watches.append(_timed(step))
+    undisturbed = [watch for watch in watches if not watch.pauses.is_busy]
+    if undisturbed and watches[0].busy_ns:
+        watch = sorted(undisturbed, key=lambda watch: watch.busy_ns)[len(undisturbed) // 2]
+    else:  # an operator takes in each time that its thread is put aside
+        watch = min(undisturbed or watches, key=lambda watch: watch.length_ns)
     with watch.followed():
         step()
     return watch
@@ -142,7 +159,7 @@ def of_function(step: Callable[[], object]) -> Step:
         try:
             _pace(step, WARM_UP_CALLS, WARM_UP_SECONDS)
             watch = _watched(step, pace := _pace(step, LEAST_CALLS, SECONDS))
-        except tracer.TraceLost as error:
+        except TraceLost as error:
             raise UsageError(f"The step cannot be profiled: {error}.") from None
         except Exception as error:
             raise UsageError(f"The step ran once, and then raised {first_line(error)}. {REPEATED}") from error

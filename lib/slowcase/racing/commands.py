@@ -1,13 +1,11 @@
-"""Run a shell command once, timed and perhaps traced, and leave no process of it behind."""
+"""Run a user's shell command once, timed and perhaps traced."""
 
 import os
 import re
-import secrets
-import signal
+import shlex
+import shutil
 import subprocess
 import tempfile
-import threading
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,22 +18,30 @@ from slowcase.gpu import injection
 from slowcase.gpu.injection import Traced
 from slowcase.model.launches import Launches
 from slowcase.model.trace import Activity
+from slowcase.process import runner
 from slowcase.racing import inspection
 from slowcase.reading.quotes import plain
 
-MARK = "SLOWCASE_RUN"  # in the environment, by which a process that has left its group is still found
 MOST_OUTPUT, TAIL = 64 << 20, 2000
-SECRET = re.compile(
-    r"""((?:token|secret|passw(?:or)?d|key)\w*[= ]|://[^:/\s]+:)("[^"]*"|'[^']*'|[^\s@]+)""", re.I
-)
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
 class Failed(UsageError):
-    """The command gave no result. The message goes on from its name."""
+    """The command gave no result.
+
+    `how` goes on from its name. `last_words` are its own, and may hold secrets, so they go into no file.
+    """
+
+    def __init__(self, how: str, last_words: str = "") -> None:
+        super().__init__(f"{how}: {last_words}" if last_words else how)
+        self.how = how
+        self.last_words = last_words
 
 
 @dataclass
 class Run:
+    """One run of a command that succeeded."""
+
     began_ns: int
     wall_ns: int
     output: bytes  # up to a byte past MOST_OUTPUT
@@ -43,30 +49,13 @@ class Run:
     traced: Traced = field(default_factory=Traced)
 
 
-def shown(line: str) -> str:
-    """For a page or a file, which may be passed on."""
-    return plain(SECRET.sub(r"\1...", line))
-
-
-def _marked(mark: str) -> list[int]:
-    found = []
-    for path in Path("/proc").glob("[0-9]*/environ"):
-        with suppress(OSError):
-            found += [int(path.parent.name)] * (f"{MARK}={mark}".encode() in path.read_bytes())
-    return found
-
-
-def _kill(group: int, mark: str) -> bool:
-    """Whether there was any process to kill."""
-    were_left = bool(_marked(mark))
-    with suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
-    deadline = time.monotonic() + 10
-    while (left := _marked(mark)) and time.monotonic() < deadline:
-        for process in left:
-            with suppress(ProcessLookupError):
-                os.kill(process, signal.SIGKILL)
-    return were_left
+def program_of(line: str) -> Path:
+    """Return the program that a shell line starts with. Nothing else of a line is safe to pass on."""
+    with suppress(ValueError):  # an open quote
+        first = next((word for word in shlex.split(line) if not ASSIGNMENT.match(word)), "")
+        if shutil.which(os.path.expanduser(first)):
+            return Path(first)
+    return Path("command")
 
 
 def _last_words(file: IO[bytes]) -> str:
@@ -76,53 +65,52 @@ def _last_words(file: IO[bytes]) -> str:
 
 @dataclass(frozen=True)
 class Command:
-    line: str
-    timeout: float  # seconds for each run
+    """A shell line, and the seconds that each run of it may take."""
 
-    def run(self, variables: Mapping[str, str] = {}) -> Run:
-        mark = secrets.token_hex(8)
+    line: str
+    timeout: float | None
+
+    def run(self, variables: Mapping[str, str] = {}, protection: runner.Protection | None = None) -> Run:
+        """Run it with these added to its environment. Raises Failed unless it ends with status 0."""
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-            began = time.monotonic_ns()
-            process = subprocess.Popen(
-                self.line,
-                shell=True,
+            ending = runner.run(
+                ["/bin/sh", "-c", self.line],
+                timeout=self.timeout,
+                protection=protection,
+                variables=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=errors,
-                env={**os.environ, **variables, MARK: mark},
-                start_new_session=True,
             )
-            timer = threading.Timer(
-                self.timeout, process.kill
-            )  # wait(timeout) polls, and would round the time
-            try:
-                timer.start()
-                status = process.wait()
-                wall = time.monotonic_ns() - began
-            finally:
-                timer.cancel()
-                left_processes = _kill(process.pid, mark)
-                process.wait()
-            if wall >= 1e9 * self.timeout:
+            if ending.timed_out:
                 raise Failed(f"was stopped after {self.timeout:g} s")
-            if status:
-                ending = f"ended with status {status}" if status > 0 else f"was killed by signal {-status}"
-                words = _last_words(errors) or _last_words(output)
-                raise Failed(f"{ending}: {shown(words)}" if words else ending)
+            if ending.status:
+                raise Failed(ending.in_words(), _last_words(errors) or _last_words(output))
             output.seek(0)
-            return Run(began, wall, output.read(MOST_OUTPUT + 1), left_processes)
+            return Run(ending.began_ns, ending.wall_ns, output.read(MOST_OUTPUT + 1), ending.left_processes)
 
-    def traced(self) -> Run:
-        with tempfile.TemporaryDirectory() as folder:
-            run = self.run(injection.variables(Path(folder)))
-            run.traced = injection.read_trace(Path(folder))
+    def _recording_into(self, folder: Path, variables: Mapping[str, str], is_protected: bool) -> Run:
+        return self.run(variables, runner.Protection(outputs=[folder]) if is_protected else None)
+
+    def traced(self, is_protected: bool = False) -> Run:
+        """Run it with its GPU work traced."""
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            run = self._recording_into(folder, injection.variables(folder), is_protected)
+            run.traced = injection.read_trace(folder)
         return run
 
-    def look_inside(self, kernels: Sequence[tuple[Activity, Launches]], arch: str) -> None:
+    def look_inside(
+        self, kernels: Sequence[tuple[Activity, Launches]], arch: str, is_protected: bool = False
+    ) -> None:
+        """Inspect these kernels, which takes up to two more runs."""
+
         def inspected(folder: Path) -> None:
             try:
-                self.run(injection.variables(folder, CLOSED_FILES))
+                self._recording_into(folder, injection.variables(folder, CLOSED_FILES), is_protected)
+            except runner.CannotProtect as error:
+                raise UsageError(f"that takes more runs, and files cannot be protected: {error}") from None
             except Failed as error:
-                raise UsageError(f"under inspection the command {error}") from None
+                raise UsageError(f"under inspection the command {error.how}") from None
 
         inspection.look_inside(kernels, arch, inspected)

@@ -14,7 +14,7 @@ import torch
 
 from slowcase import timing
 from slowcase.assembly.from_files import CLOSED_FILES
-from slowcase.errors import UsageError
+from slowcase.errors import TraceLost, UsageError
 from slowcase.explaining import facts
 from slowcase.gpu import ceilings, injection, pointers, tracer
 from slowcase.gpu.device import Device
@@ -59,7 +59,7 @@ def _rounding(expected: Answer, stage: Stage) -> float:
 
 
 def _traced(call: timing.Call, on_gpu: bool) -> Trace:
-    with suppress(tracer.TraceLost):
+    with suppress(TraceLost):
         if on_gpu:
             return tracer.record_only(call)
         with tracer.recording(gpu=False, operators=True, shapes=True) as trace:

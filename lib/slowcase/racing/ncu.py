@@ -18,6 +18,7 @@ from slowcase.errors import MissingTool, UsageError, first_line
 from slowcase.gpu import torch_internals
 from slowcase.model.launches import Launches
 from slowcase.model.trace import demangled, short_name
+from slowcase.process import runner
 from slowcase.racing.staging.stage import Stage
 from slowcase.reading import tables
 from slowcase.reading.ncu import numbers_in
@@ -61,8 +62,14 @@ def measure(make_stage: Callable[[], Stage], cache: str) -> list[dict[str, Any]]
                 f"({first_line(error)}). Define their kernels in a module that you import."
             ) from None
         command: list[str | Path] = [ncu, *options, sys.executable, "-m", __name__, work]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
-    return from_report(done.stdout + done.stderr, failed=done.returncode != 0)
+        report = Path(folder) / "report.txt"
+        with report.open("wb") as output:
+            ending = runner.run(
+                command, timeout=TIMEOUT, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        if ending.timed_out:
+            raise UsageError(f"ncu gave no counters: it was stopped after {TIMEOUT} s.")
+        return from_report(report.read_text(errors="replace"), failed=ending.status != 0)
 
 
 def try_out() -> None:

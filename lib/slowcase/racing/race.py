@@ -11,10 +11,9 @@ from typing import Any, Literal
 import torch
 
 from slowcase import timing
-from slowcase.errors import UsageError, first_line, unknown
+from slowcase.errors import TraceLost, UsageError, first_line, unknown
 from slowcase.gpu import machine, pointers
 from slowcase.gpu.device import Device, matmul_tflops
-from slowcase.gpu.tracer import TraceLost
 from slowcase.model.cases import Cases, expand, resolve
 from slowcase.model.measurements import Case, Machine
 from slowcase.racing import evidence, ncu, settings

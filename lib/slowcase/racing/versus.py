@@ -17,7 +17,8 @@ from slowcase.explaining import facts
 from slowcase.gpu import cards, injection
 from slowcase.model.measurements import Machine
 from slowcase.model.trace import Activity, Trace, busy_time
-from slowcase.racing.commands import MOST_OUTPUT, Command, Failed, Run, shown
+from slowcase.racing.commands import MOST_OUTPUT, Command, Failed, Run, program_of
+from slowcase.reading.quotes import plain
 from slowcase.results import versus
 from slowcase.results.versus import AFTER, GPU, KERNELS, SIDES, START_UP, WALL
 
@@ -34,6 +35,7 @@ class Runner:
         self.kernels: list[dict[str, tuple[int, int]]] = []  # of each traced run: launches and nanoseconds
         self.answer: list[str] | None = None
         self.notes: dict[str, None] = {}
+        self.has_failed = self.lost_records = False
         self.last: Run
 
     def _check(self, output: bytes) -> None:
@@ -58,14 +60,16 @@ class Runner:
     def run(self, is_traced: bool) -> Run:
         try:
             run = self.command.traced() if is_traced else self.command.run()
-        except Failed as error:
-            raise Failed(self.name, str(error)) from None
+        except Failed:
+            self.has_failed = True
+            raise
         self._check(run.output)
         if run.left_processes:
             self.notes[
                 f"{self.name} left processes running, which were stopped. Their work is not timed."
             ] = None
         if run.traced.problem:
+            self.lost_records = True
             self.notes[f"{self.name}'s trace is incomplete: {run.traced.problem}."] = None
         if is_traced:
             self.last = run
@@ -73,6 +77,8 @@ class Runner:
 
     def sample(self, is_traced: bool) -> None:
         run = self.run(is_traced)
+        if run.traced.problem:
+            return
         for row, ns in (_gpu_times(run) if is_traced else {WALL: run.wall_ns}).items():
             self.times.setdefault(row, []).append(max(1, ns))
         if is_traced:
@@ -87,7 +93,7 @@ def _difference(one: Sequence[str], other: Sequence[str]) -> str:
     pair = next(((a, b) for a, b in zip(one, other, strict=False) if a != b), None)
     if not pair:
         return f"{len(one)} lines against {len(other)}"
-    return f"{shown(pair[0][:100])!r} against {shown(pair[1][:100])!r}"
+    return f"{plain(pair[0][:100])!r} against {plain(pair[1][:100])!r}"
 
 
 def _kernels(trace: Trace) -> list[Activity]:
@@ -112,16 +118,30 @@ def _why_untraced() -> str:
     return ""
 
 
+def _why_incomplete(runners: Sequence[Runner]) -> str:
+    """Say who has lost records, if anyone. Its GPU times would be too short, and so are not used."""
+    return next((f"{runner.name} cannot be traced" for runner in runners if runner.lost_records), "")
+
+
 def _warm_up(runners: Sequence[Runner]) -> str:
-    """A first run may compile, or read its files from disk. Gives the reason, if they cannot be traced."""
+    """Run each once, since a first run may compile or read from disk. Returns why they cannot be traced."""
     reason = _why_untraced()
     runs = [runner.run(is_traced=not reason) for runner in runners]
-    for runner, run in zip(runners, runs, strict=True):
-        if not (reason or _kernels(run.traced.trace)) or run.traced.problem:
-            reason = (
-                f"{runner.name} cannot be traced" if run.traced.problem else f"{runner.name} ran no kernel"
-            )
-    return reason
+    idle = [runner.name for runner, run in zip(runners, runs, strict=True) if not _kernels(run.traced.trace)]
+    return reason or _why_incomplete(runners) or (f"{idle[-1]} ran no kernel" if idle else "")
+
+
+def _take_turns(runners: Sequence[Runner], rounds: int, untraced: str) -> str:
+    """Sample both, in an order that alternates. Returns why only the wall clock counts, if so."""
+    for number in tqdm(range(rounds), unit="round", delay=5, leave=False, file=sys.stderr):
+        for is_traced in (False,) if untraced else (False, True):
+            for runner in runners[:: -1 if number % 2 else 1]:
+                runner.sample(is_traced)
+        untraced = untraced or _why_incomplete(runners)
+    if untraced:
+        for runner in runners:
+            runner.times, runner.kernels = {WALL: runner.times[WALL]}, []
+    return untraced
 
 
 def _evidence(runners: Sequence[Runner], look_inside: bool) -> dict[str, Any]:
@@ -151,9 +171,17 @@ def _kernel_samples(runner: Runner) -> dict[str, dict[str, Any]]:
 
 
 def measure(
-    lines: Sequence[str], runs: int = LEAST_RUNS, timeout: float = 600, same_output: str | None = None
+    lines: Sequence[str],
+    runs: int = LEAST_RUNS,
+    timeout: float = 600,
+    same_output: str | None = None,
+    titles: Sequence[str] | None = None,
 ) -> Any:
-    """Raises if the first command fails, since there is then nothing to hold the second against."""
+    """Race two shell lines. Raises if the first fails, since there is then nothing to hold the second against.
+
+    The result may be saved and passed on. So it calls the commands by their `titles`, or else by their
+    programs' names, and what they print goes only to standard error.
+    """
     if not all(map(str.strip, lines)):
         raise UsageError("A command is empty.")
     compared = None if same_output is None else re.compile(same_output)
@@ -162,7 +190,7 @@ def measure(
     ]
     machine = Machine(f"{platform.machine()} CPU", {})
     found: dict[str, Any] = {
-        "commands": list(map(shown, lines)),
+        "commands": list(map(plain, titles or [program_of(line).name for line in lines])),
         "status": "ok",
         "reason": "",
         "evidence": None,
@@ -171,22 +199,17 @@ def measure(
         untraced = _warm_up(runners)
         if compared and not a.answer:
             raise UsageError("--same-output has nothing to compare: no line of A's output matches.")
-        if a.answer != b.answer:
-            found |= {
-                "status": "wrong",
-                "reason": f"has another output: {_difference(a.answer or [], b.answer or [])}",
-            }
-        for number in tqdm(
-            range(runs * (a.answer == b.answer)), unit="round", delay=5, leave=False, file=sys.stderr
-        ):
-            for is_traced in (False,) if untraced else (False, True):
-                for runner in runners[:: -1 if number % 2 else 1]:
-                    runner.sample(is_traced)
+        if a.answer == b.answer:
+            untraced = _take_turns(runners, runs, untraced)
+        else:
+            print(f"The outputs differ: {_difference(a.answer or [], b.answer or [])}", file=sys.stderr)
+            found |= {"status": "wrong", "reason": "has another output"}
     except Failed as error:
-        name, reason = error.args
-        if name == a.name:
-            raise UsageError(f"A {reason}") from None
-        found, untraced = found | {"status": "failed", "reason": reason}, ""
+        if a.has_failed:
+            raise UsageError(f"A {error}") from None
+        if error.last_words:
+            print(f"B {error}", file=sys.stderr)
+        found, untraced = found | {"status": "failed", "reason": error.how}, ""
     notes = [WALL_ONLY.format(untraced)] if untraced else []
     is_whole = found["status"] == "ok"
     found["times"] = [runner.times if is_whole else {} for runner in runners]

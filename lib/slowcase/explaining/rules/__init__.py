@@ -72,6 +72,11 @@ def everything(step: Step) -> list[Finding]:
     return sorted(found, key=lambda finding: -finding.us)
 
 
+def _could_be_pauses(finding: Finding, step: Step) -> bool:
+    """Say whether waiting for a core explains it. On a GPU that looks like host code, and on a CPU like anything."""
+    return finding.us <= step.paused_us and (not step.on_gpu or finding.kind == "host code")
+
+
 def findings(step: Step) -> list[Finding]:
     # A traced host's wall time is too long to hold the GPU's work against.
     whole = {True: step.wall_us, False: step.busy_us if step.host_is_traced else step.wall_us}
@@ -79,6 +84,7 @@ def findings(step: Step) -> list[Finding]:
         found
         for found in everything(step)
         if found.us >= LEAST_SHARE * whole[found.kind in host.KINDS and not found.operations]
+        and not _could_be_pauses(found, step)
     ]
 
 

@@ -20,7 +20,7 @@ from slowcase.model.step import (
     UPLOAD,
     WORKERS,
 )
-from slowcase.model.trace import ApiCall, Frame, Operator, Trace, merged
+from slowcase.model.trace import Activity, ApiCall, Frame, Operator, Trace, merged
 
 ALLOCATES = re.compile(r"Malloc|Free|Alloc|HostRegister|cuMem(Create|Map|Unmap|Release|SetAccess)")
 LOADS = re.compile(r"(Module|Library)Load")
@@ -44,6 +44,21 @@ class Piece(NamedTuple):
 @cache
 def _reason(call: str) -> str:
     return ALLOCATING if ALLOCATES.search(call) else COMPILING if LOADS.search(call) else ""
+
+
+def _blocks_the_host(call: ApiCall, copy: Activity) -> bool:
+    """Say whether the host waits for this copy. Without Async in its name it does, even from pinned memory."""
+    is_synchronous = "Memcpy" in call.name and "Async" not in call.name
+    if call.waits or (is_synchronous and re.search("Hto|toH", copy.name)):
+        return True
+    return copy.start < call.end and bool(re.search("Pageable|DtoH", copy.name))
+
+
+def _calls_that_feed_the_gpu(trace: Trace) -> list[ApiCall]:
+    """Return the calls of the threads that launch the trace's work. Others wait for something else."""
+    launches = {activity.launch for activity in trace.activities}
+    threads = {call.thread for call in trace.calls if call.number in launches}
+    return [call for call in trace.calls if call.thread in threads or not threads]
 
 
 class Spans:
@@ -111,9 +126,8 @@ class Host:
         """`added` is the GPU's time that each launch adds."""
         copies = {activity.launch: activity for activity in self._trace.activities if activity.kind == "copy"}
         ends = {activity.launch: activity.end for activity in self._trace.activities}
-        calls = [
-            call for call in self._trace.calls if call.number in added or call.waits or _reason(call.name)
-        ]
+        calls = _calls_that_feed_the_gpu(self._trace)
+        calls = [call for call in calls if call.number in added or call.waits or _reason(call.name)]
         calls = sorted((call for call in calls if call.start <= end), key=lambda call: call.start)
         usual = statistics.median([after.start - before.end for before, after in pairwise(calls)] or [0])
         long_ns = min(4 * LONG_STRETCH_NS, max(LONG_STRETCH_NS, LONG_STRETCH_LAUNCHES * usual))
@@ -125,8 +139,9 @@ class Host:
             after_the_gpu = min(whole, max(0, call.end - gpu_end))
             if reason := _reason(call.name):
                 yield self._of_call(call, reason, after_the_gpu if call.waits else whole)
-            elif copy and (call.waits or (copy.start < call.end and re.search("Pageable|DtoH", copy.name))):
-                wait_reason = UPLOAD if "HtoD" in copy.name and copy.bytes >= LARGE_COPY else SYNCHRONIZATION
+            elif copy and _blocks_the_host(call, copy):
+                is_staged = "HtoD" in copy.name and "Pinned" not in copy.name and copy.bytes >= LARGE_COPY
+                wait_reason = UPLOAD if is_staged else SYNCHRONIZATION
                 own = max(0, after_the_gpu - (copy.end - copy.start))
                 yield self._of_call(call, wait_reason, own, added[call.number])
             elif call.waits:

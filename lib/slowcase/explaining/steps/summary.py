@@ -12,7 +12,7 @@ from slowcase.explaining.steps.launched import GRAPH, NO_LAUNCH, Launched
 from slowcase.explaining.steps.nesting import Nesting
 from slowcase.explaining.steps.places import Places
 from slowcase.model.step import LAUNCH_BOUND, Operation, Step
-from slowcase.model.trace import Trace, busy_spans, merged, short_name
+from slowcase.model.trace import Trace, busiest_device, busy_spans, merged, short_name
 
 # Where a kernel's code is out of reach, as in cuBLAS, its name may tell.
 NAMED_MATRIX = r"nvjet|tensorop|[hw]g?mma|s1688|s16816|xmma_gemm_(f16|bf16|e4m3|i8)|tf32|_MI\d+x\d+"
@@ -82,13 +82,11 @@ def _gaps_in(calls: Sequence[Launched]) -> list[str]:
 
 
 def _busiest_device(trace: Trace) -> tuple[Trace, list[str]]:
-    times = Counter[int]()
-    for activity in trace.activities:
-        times[activity.device] += activity.end - activity.start
-    if len(times) < 2:
+    count = len({activity.device for activity in trace.activities})
+    if count < 2:
         return trace, []
-    device = times.most_common(1)[0][0]
-    note = f"{counted(len(times), 'GPU')} worked. Only the busiest, number {device}, is shown."
+    device = busiest_device(trace.activities)
+    note = f"{counted(count, 'GPU')} worked. Only the busiest, number {device}, is shown."
     return replace(trace, activities=[a for a in trace.activities if a.device == device]), [note]
 
 

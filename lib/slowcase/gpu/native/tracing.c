@@ -1,11 +1,17 @@
 // Writes a process's GPU work and API calls as lines of fields, which gpu/injection.py reads.
 #include "common.h"
 
+#include <dlfcn.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
 #include <time.h>
 
-enum { BUFFER_BYTES = 4 << 20, NAME_SLOTS = 1 << 16, FLUSH_MS = 200 };
+enum { BUFFER_BYTES = 4 << 20, NAME_SLOTS = 1 << 16, FINISHING_SECONDS = 5 };
 static FILE* out;
 static pid_t owner;
+static sem_t is_ending, has_finished;
+static volatile sig_atomic_t is_terminated;
 
 // A kernel's name can run to kilobytes, so it is written once, and then known by its hash.
 static unsigned long long name_of(const char* name) {
@@ -39,6 +45,10 @@ static void write_record(const CUpti_Activity* record) {
                 k->staticSharedMemory + k->dynamicSharedMemory);
     } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY) {
         const CUpti_ActivityMemcpy5* c = (const void*)record;
+        fprintf(out, "copy\t%u\t%lu\t%lu\t%u\t%u\t%lu\t%d\t%d\t%d\n", c->correlationId, c->start, c->end, c->streamId,
+                c->deviceId, c->bytes, c->copyKind, c->srcKind, c->dstKind);
+    } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY2) {  // between two GPUs
+        const CUpti_ActivityMemcpyPtoP4* c = (const void*)record;
         fprintf(out, "copy\t%u\t%lu\t%lu\t%u\t%u\t%lu\t%d\t%d\t%d\n", c->correlationId, c->start, c->end, c->streamId,
                 c->deviceId, c->bytes, c->copyKind, c->srcKind, c->dstKind);
     } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMSET) {
@@ -80,10 +90,59 @@ static void finish(void) {
     fflush(out);
 }
 
+// CUPTI hands a buffer over only when it is full or is asked for, so a process must not end before `finish`.
+// _exit and SIGTERM can come in the middle of a call of CUPTI's, so for those it runs in a thread of its own.
+static void* finish_on_request(void* unused) {
+    while (sem_wait(&is_ending)) continue;
+    finish();
+    sem_post(&has_finished);
+    if (is_terminated) kill(owner, SIGTERM);
+    return NULL;
+}
+
+static void before_exit(void) {
+    if (getpid() != owner) return;
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += FINISHING_SECONDS;
+    sem_post(&is_ending);
+    sem_timedwait(&has_finished, &deadline);
+}
+
+// The handler is for one use, so the signal that is sent again ends the process.
+static void on_termination(int number) {
+    if (getpid() != owner) {
+        raise(number);
+        return;
+    }
+    is_terminated = 1;
+    sem_post(&is_ending);
+}
+
+static void finish_however_it_ends(void) {
+    atexit(finish);
+    sem_init(&is_ending, 0, 0);
+    sem_init(&has_finished, 0, 0);
+    // The thread must take none of the program's signals.
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    const int failed = pthread_create(&thread, NULL, finish_on_request, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (failed) return;
+
+    void (**exit_hook)(void) = dlsym(RTLD_DEFAULT, "slowcase_before_exit");  // in exiting.c
+    if (exit_hook) *exit_hook = before_exit;
+    struct sigaction present, ours = {.sa_handler = on_termination, .sa_flags = SA_RESETHAND | SA_RESTART};
+    if (!sigaction(SIGTERM, NULL, &present) && present.sa_handler == SIG_DFL) sigaction(SIGTERM, &ours, NULL);
+}
+
 int slowcase_trace(const char* folder) {
     static const CUpti_ActivityKind kinds[] = {
         CUPTI_ACTIVITY_KIND_DEVICE, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY,
         CUPTI_ACTIVITY_KIND_MEMSET, CUPTI_ACTIVITY_KIND_RUNTIME,           CUPTI_ACTIVITY_KIND_DRIVER,
+        CUPTI_ACTIVITY_KIND_MEMCPY2,
     };
     if (!(out = open_own(folder, "trace"))) return CUPTI_ERROR_UNKNOWN;
     owner = getpid();
@@ -96,8 +155,7 @@ int slowcase_trace(const char* folder) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     fprintf(out, "begin\t%d\t%lu\t%lld\n", status, stamp, 1000000000ll * now.tv_sec + now.tv_nsec);
     fflush(out);
-    cuptiActivityFlushPeriod(FLUSH_MS);
-    atexit(finish);
+    finish_however_it_ends();
     return status;
 }
 

@@ -1,0 +1,44 @@
+"""How long this process has been kept waiting for a CPU core. A profile would blame that on its operators."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+BUSY_SHARE = 0.05  # of the time, spent waiting for a core
+
+
+@dataclass
+class Pauses:
+    """The longest that any one thread waited for a core, during a stretch of time."""
+
+    waited_ns: int = 0
+    elapsed_ns: int = 0
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the waits are long enough to distort what was measured."""
+        return self.waited_ns > BUSY_SHARE * self.elapsed_ns
+
+
+def _waits_by_thread() -> dict[str, int]:
+    """Read the scheduler's totals. Only Linux keeps them."""
+    waits = {}
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # the thread has ended
+            waits[path.parent.name] = int(path.read_text().split()[1])
+    return waits
+
+
+@contextmanager
+def counting_pauses() -> Iterator[Pauses]:
+    """Give a Pauses that is filled in when the block ends."""
+    pauses = Pauses()
+    before = _waits_by_thread()
+    start = time.perf_counter_ns()
+    yield pauses
+    pauses.elapsed_ns = time.perf_counter_ns() - start
+    after = _waits_by_thread()
+    waited = max((after[thread] - before[thread] for thread in after.keys() & before.keys()), default=0)
+    pauses.waited_ns = min(waited, pauses.elapsed_ns)

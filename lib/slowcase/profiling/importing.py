@@ -1,0 +1,58 @@
+"""Watch a script's imports: mark the loops in its own modules, and notice when it has imported torch."""
+
+import sys
+import sysconfig
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from slowcase.profiling import loops
+
+# These are libraries even where they are installed from a checkout.
+LIBRARIES = ("torch", "functorch", "torchgen", "triton", "numpy", "slowcase", "slowcase_kernels")
+STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def _is_the_users(name: str, path: str) -> bool:
+    is_installed = "-packages/" in path or path.startswith(STANDARD_LIBRARY)
+    return not is_installed and name.partition(".")[0] not in LIBRARIES
+
+
+class _MarkingLoader(SourceFileLoader):
+    """Loads a module with its loops marked, and leaves no such code in __pycache__."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        exec(loops.compile_with_marks(self.get_data(self.path), self.path, vars(module)), vars(module))
+
+
+class _AnnouncingLoader(SourceFileLoader):
+    """Loads a module as usual, and then calls `after`."""
+
+    after: Callable[[], None]
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        self.after()
+
+
+class ImportWatcher:
+    """An entry of sys.meta_path. It finds each module through the other entries, and changes its loader."""
+
+    def __init__(self, after_torch: Callable[[], None], marks_loops: bool) -> None:
+        self._after_torch = after_torch
+        self._marks_loops = marks_loops
+
+    def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
+        """Return the module's spec, as the import system asks."""
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, *arguments) for finder in later if hasattr(finder, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if not spec or not spec.origin or type(spec.loader) is not SourceFileLoader:
+            return spec
+        if name == "torch":
+            spec.loader = loader = _AnnouncingLoader(name, spec.origin)
+            loader.after = self._after_torch
+        elif self._marks_loops and _is_the_users(name, spec.origin):
+            spec.loader = _MarkingLoader(name, spec.origin)
+        return spec

@@ -1,0 +1,120 @@
+"""The two ways of watching a script from inside its process. This is imported after the script's own torch."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from slowcase.errors import counted
+from slowcase.explaining.finding import duration
+from slowcase.gpu import devices
+from slowcase.model.step import Step
+from slowcase.profiling import loops, memory_limit, steps
+from slowcase.profiling.pace import Pace
+from slowcase.profiling.watching import Watch
+
+Stop = Callable[[], None]  # reports what has been seen, and ends the process
+NOTICEABLE = 0.02  # of a step
+MOST_WHOLE_TRACE_BYTES = 32 << 20  # while it is recorded; reading it takes over ten times as much
+
+
+def _wardens_cpu_ns() -> int:
+    """Return the CPU time of our parent, which handles our file calls. The number is clock_getcpuclockid's."""
+    return time.clock_gettime_ns((~os.getppid() << 3) | 2)
+
+
+class BySteps:
+    """Looks for the script's steady steps. `stop` is None if the script must run to its end."""
+
+    def __init__(self, began: float, stop: Stop | None) -> None:
+        self._began = began
+        self._stop = stop
+        self._notes: list[str] = []
+        self._finder = steps.StepFinder(self._enough, _wardens_cpu_ns) if stop else steps.StepFinder()
+        self._stack = ExitStack()
+        self._stack.enter_context(self._finder.loaders.running())
+        self._stack.enter_context(register_optimizer_step_post_hook(self._finder.after_optimizer))
+        loops.listener = self._finder
+
+    def _enough(self) -> None:
+        if self._stop and self._finder.steady():
+            self._notes.append(f"The script was stopped after {steps.ENOUGH_SECONDS:.0f} s of steps.")
+            self._stop()
+
+    def close(self) -> None:
+        """Stop watching."""
+        loops.listener = loops.Listener()
+        self._finder.abandon()
+        self._stack.close()
+
+    def result(self) -> dict[str, Any]:
+        """Return the Step under "step", or with no steady steps, the GPU that a second run should watch."""
+        loop = self._finder.steady()
+        if not loop:
+            return {"device": devices.fullest()}
+        pace = loop.pace()
+        step = loop.usual_watch().step(pace)
+        by_optimizer = loop.place == steps.OPTIMIZER
+        step.startup_us = 1e6 * (loop.ticks[0 if by_optimizer else 1].seconds - self._began)
+        what = f"a turn of the loop at {loop.place}"
+        if by_optimizer:
+            what = "the time from one optimizer.step() to the next"
+        counts = counted(len(pace.walls), "step")
+        step.notes.append(f"A step is {what}. The wall time is from {counts} after the warm-up.")
+        turns = loop.steady_turns()
+        guarded_us = sum(after.guarded_ns - before.guarded_ns for before, after in turns) / len(turns) / 1e3
+        if guarded_us > NOTICEABLE * step.wall_us:
+            step.notes.append(
+                f"The steps open or look up many files, and protecting those took {duration(guarded_us)} of "
+                "CPU time a step, which may be in the wall time. --keep-writes runs without that cost."
+            )
+        step.notes += self._notes
+        return {"step": asdict(step)}
+
+
+class Whole:
+    """Traces all of a script that has no steady steps, or as much as fits in memory.
+
+    Args:
+        first_run: What its first run reported: "wall_ns", "peak_bytes" and "device".
+        stop: Is called if the trace grows too large.
+    """
+
+    def __init__(self, first_run: dict[str, Any], stop: Stop) -> None:
+        self._wall_ns: float | None = first_run["wall_ns"]
+        self._stop = stop
+        self._stack = ExitStack()
+        device = first_run.get("device", 0 if torch.cuda.is_available() else None)
+        if device is not None:
+            torch.cuda.synchronize(device)  # which makes its context, so that the GPU is traced
+        before = memory_limit.peak_bytes()
+        self._watch = Watch()
+        self._stack.enter_context(self._watch.timed())
+        profilers_own = memory_limit.peak_bytes() - before
+        most_bytes = max(before, first_run["peak_bytes"]) + profilers_own + MOST_WHOLE_TRACE_BYTES
+        self._stack.enter_context(memory_limit.watching_memory(most_bytes, self._cut_short))
+
+    def _cut_short(self) -> None:
+        self._wall_ns = None
+        self._stop()
+
+    def close(self) -> None:
+        """Stop tracing."""
+        self._stack.close()
+
+    def result(self) -> dict[str, Any]:
+        """Return the Step under "step"."""
+        step: Step = self._watch.step(Pace([self._wall_ns or self._watch.length_ns], [0]))
+        extent = "all of it after its import of torch, with its start-up"
+        if not self._wall_ns:
+            step.host_is_traced = True
+            extent = (
+                f"only its first {duration(step.wall_us)} under the profiler, as the trace grew too large"
+            )
+        step.notes.insert(0, f"It has no loop of four steps, so it ran twice, and this is of {extent}.")
+        return {"step": asdict(step)}

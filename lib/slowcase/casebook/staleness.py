@@ -22,7 +22,7 @@ STOPWATCH = (
     "racing/sampling.py",
     "racing/sustained.py",
 )
-PROTOCOL, STOPWATCH_FINGERPRINT = "2", "4f2ce26ac758ff7abfa464b5"
+PROTOCOL, STOPWATCH_FINGERPRINT = "2", "9799f0a8647fd3bdb028d4d7"
 
 
 @cache

@@ -2,8 +2,11 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
@@ -47,8 +50,51 @@ def schema(operator: Any) -> Any:
     return operator._schema
 
 
-def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+def version(tensor: torch.Tensor) -> int:
+    """Return a count of the tensor's changes in place. An inference tensor keeps none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def never_compile(code: CodeType) -> None:
+    """Keep torch.compile from this function and all that it calls, without importing the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def is_in_inductor(frame: FrameType | None) -> bool:
+    """Say whether the frame runs code of torch.compile's back end."""
+    return frame is not None and "/torch/_inductor/" in frame.f_code.co_filename
+
+
+@contextmanager
+def around_compiling(before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Have these called when torch.compile begins and ends compiling in this thread, if it is imported."""
+    if not has_compiler():
+        yield
+        return
+    from torch._dynamo.callback import callback_handler
+
+    thread = threading.get_ident()
+    start = callback_handler.register_start_callback(
+        lambda _: before() if threading.get_ident() == thread else None
+    )
+    end = callback_handler.register_end_callback(
+        lambda _: after() if threading.get_ident() == thread else None
+    )
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # torch.compiler.reset() has removed them
+            callback_handler.remove_start_callback(start)
+            callback_handler.remove_end_callback(end)
+
+
+def compilers_cache() -> Path:
+    """Return the folder in which torch.compile keeps what it has compiled."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from slowcase.errors import UsageError
 from slowcase.explaining.steps import work
 from slowcase.gpu import torch_internals
 from slowcase.model.step import Operation, Step
-from slowcase.racing.staging.stage import Stage
+from slowcase.racing.staging.keeper import Keeper
 
 ALIGNMENT = 128  # bytes
 # By the number that the profiler gives for one.
@@ -83,8 +83,10 @@ class Catcher(torch_internals.OperatorWatcher):
 def live(operation: Operation, step: Step, function: Callable[[], Any]) -> tuple[Any, Arguments] | None:
     """None for an operator that runs inside another, where the dispatcher does not show it."""
     catcher = Catcher(operation, step.on_gpu)
-    with Stage(tuple, [function]).in_use(), suppress(RuntimeError), catcher.watching():
-        function()
+    with (keeper := Keeper(keeps_variables=True)).restoring():
+        keeper.watch(function, lambda _: function())
+        with suppress(RuntimeError), catcher.watching():
+            function()
     return catcher.found.get(True) or catcher.found.get(False)
 
 

@@ -1,166 +1,69 @@
-"""Remedies that need no edit of the source. Each wraps a step, and changes nothing between calls."""
+"""Remedies that need no edit of the step. Each is a few lines to paste, and those very lines are what runs."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from slowcase.errors import UsageError
 from slowcase.explaining.finding import Finding
 from slowcase.explaining.steps import work
-from slowcase.gpu import torch_internals
-from slowcase.model.step import COMPILING, HOST_CODE, Step
-from slowcase.racing.staging import reach
+from slowcase.model.step import Step
+from slowcase.racing.staging.uses import Uses
 
 Function = Callable[[], Any]
-GRAPH, COMPILE, AUTOTUNE = "CUDA graph", "torch.compile", "cuDNN autotuning"
+GRAPH, COMPILE, AUTOTUNE, CHANNELS_LAST = "CUDA graph", "torch.compile", "cuDNN autotuning", "channels-last"
+TF32, AUTOCAST = "TF32", "bf16 autocast"
 BACK_ENDS = {"cudnn": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION"}
-MOST_SKIPPED = 0.25  # of the step, in host code that a graph would not run
+BUILT_IN = (
+    GRAPH,
+    COMPILE,
+    CHANNELS_LAST,
+    AUTOTUNE,
+    *(f"{name} attention" for name in BACK_ENDS),
+    TF32,
+    AUTOCAST,
+)
+ANOTHER_STEP = "another step"  # the group of the user's remedies that take the step's place
+GRAPH_LINES = """\
+side = torch.cuda.Stream({device})
+side.wait_stream(torch.cuda.current_stream({device}))
+with torch.cuda.stream(side):
+    for _ in range({warm_up}):  # real steps, so that the capture holds no set-up
+        step()
+side.synchronize()
+graph, captured_step = torch.cuda.CUDAGraph(), step
+with torch.cuda.graph(graph, stream=side):
+    output = captured_step()
+
+def step():  # Python's values stay as they were captured: copy new inputs into the old tensors
+    graph.replay()
+    return output"""
 
 
 @dataclass(frozen=True)
 class Remedy:
+    """A change to try. Its `lines` rebind the name `step`, or change a model or a setting."""
+
     name: str
-    apply: Callable[[Function], Function]
-    lines: str  # to paste
-    wins: Callable[[Finding], bool] = lambda finding: False  # for the prediction
+    lines: str = ""
+    wins: Callable[[Finding], bool] = lambda finding: False  # the findings that it addresses
     lowers_precision: bool = False
     group: str = ""  # of which a combination takes only one
+    steps_taken: int = 0  # by the lines themselves
+    wrap: Callable[[Function], Function] | None = None  # a user's own remedy has this in place of lines
 
 
-class Wrapped:
-    """Holds the step where a race can find its model."""
-
-    def __init__(self, step: Function, call: Callable[[Function], Any]) -> None:
-        self.step, self.call = step, call
-
-    def __call__(self) -> Any:
-        return self.call(self.step)
-
-
-def _within(context: Callable[[], AbstractContextManager[Any]]) -> Callable[[Function], Function]:
-    def call(step: Function) -> Any:
-        with context():
-            return step()
-
-    return partial(Wrapped, call=call)
-
-
-@contextmanager
-def _flag(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
-@contextmanager
-def _tf32() -> Iterator[None]:
-    with _flag(torch.backends.cuda.matmul, "fp32_precision", "tf32"):
-        yield
-
-
-@contextmanager
-def _waits_refused() -> Iterator[None]:
-    """By torch, before CUDA sees one: that would spoil the capture, and the random numbers' state with it."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-
-
-def _capture(step: Function) -> tuple[torch.cuda.CUDAGraph, Any]:
-    graph, current, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), torch.cuda.Stream()
-    side.wait_stream(current)
-    with torch.cuda.stream(side):
-        for _ in range(2):
-            step()
-    try:
-        with torch.cuda.graph(graph, stream=side), _waits_refused():
-            return graph, step()
-    except Exception as error:
-        torch.cuda.set_stream(current)
-        with (
-            suppress(RuntimeError),
-            warnings.catch_warnings(action="ignore"),
-            torch.cuda.graph(torch.cuda.CUDAGraph()),
-        ):
-            pass  # a capture that ends well takes the generator out of its capturing state
-        raise error.__context__ or error from None
-
-
-def _graphed(step: Function, profile: Step) -> Function:
-    if (skipped := profile.idle_us(HOST_CODE, COMPILING) / profile.wall_us) > MOST_SKIPPED:
-        raise UsageError(f"a graph would skip the step's host code, which is {skipped:.0%} of it")
-    graph, output = _capture(step)
-
-    def replay(_: Function) -> Any:
-        graph.replay()
-        return output
-
-    return Wrapped(step, replay)
-
-
-def _convolution_weights(step: Function) -> list[torch.Tensor]:
-    return list(
-        {id(p): p for module in reach.of(step).modules for p in module.parameters() if p.ndim == 4}.values()
-    )
-
-
-def _channels_last(step: Function, is_training: bool) -> Function:
-    """The step needs the model as it is, so each call swaps the weights, at the remedy's own cost."""
-    weights = _convolution_weights(step)
-    originals = [weight.data for weight in weights]
-    converted = [original.to(memory_format=torch.channels_last, copy=True) for original in originals]
-
-    def call(step: Function) -> Any:
-        if is_training:
-            torch_internals.copy_each(converted, originals)
-        for weight, data in zip(weights, converted, strict=True):
-            weight.data = data
-        try:
-            return step()
-        finally:
-            for weight, data in zip(weights, originals, strict=True):
-                weight.data = data
-            if is_training:
-                torch_internals.copy_each(originals, converted)
-
-    return Wrapped(step, call)
-
-
-class Tuner:
-    """torch keeps cuDNN's choices, tuned or not, for each thread. So the tuned step has its own."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1)
-
-    def __call__(self, step: Function) -> Any:
-        has_gradients, stream = torch.is_grad_enabled(), torch.cuda.current_stream()
-
-        def tuned() -> Any:
-            torch.cuda.set_stream(stream)
-            with torch.set_grad_enabled(has_gradients), torch.autograd.set_multithreading_enabled(False):
-                return step()
-
-        with _flag(torch.backends.cudnn, "benchmark", True):
-            return self._thread.submit(tuned).result()
-
-
-def _compiled(step: Function) -> Function:
-    compiled = torch.compile(step)
-    return Wrapped(step, lambda _: compiled())
+def apply(parts: Sequence[Remedy], step: Function, models: dict[str, torch.nn.Module]) -> Function:
+    """Run the remedies in order, as the user would after defining the step, and return the new step."""
+    for part in parts:
+        if part.wrap:
+            step = part.wrap(step)
+        else:
+            variables: dict[str, Any] = {**models, "torch": torch, "step": step}
+            exec(compile(part.lines, f"<{part.name}>", "exec"), variables)
+            step = variables["step"]
+    return step
 
 
 def _about(*kinds: str, family: str | None = None) -> Callable[[Finding], bool]:
@@ -178,56 +81,57 @@ def _compiling_wins(finding: Finding) -> bool:
     return finding.kind in ("memory-bound chains", "unfused attention", "lost alignment")
 
 
-def that_apply(step: Function, profile: Step) -> list[Remedy]:
-    """In the order in which a combination wraps them, from the inside."""
-    names, families = {o.name for o in profile.operations}, {o.family for o in profile.operations}
-    found = [Remedy(COMPILE, _compiled, "step = torch.compile(step)", _compiling_wins)]
-    weights = _convolution_weights(step) if work.CONVOLUTION in families else []
-    if not all(weight.is_contiguous(memory_format=torch.channels_last) for weight in weights):
-        is_training = bool(reach.of(step).optimizers)
-        lines, wins = (
-            "model.to(memory_format=torch.channels_last)",
-            _about("layout conversions", family=work.CONVOLUTION),
-        )
-        found.append(Remedy("channels-last", partial(_channels_last, is_training=is_training), lines, wins))
+def models_to_convert(uses: Uses) -> dict[str, torch.nn.Module]:
+    """Return the models with convolution weights that are not channels-last, by the names to call them."""
+    models: dict[str, torch.nn.Module] = {}
+    for module in uses.modules:
+        weights = [weight for weight in module.parameters() if weight.ndim == 4]
+        if not all(weight.is_contiguous(memory_format=torch.channels_last) for weight in weights):
+            name = uses.names[id(module)]
+            is_a_variable = name.isidentifier() and name not in ("self", "step", type(module).__name__)
+            if not is_a_variable or name in models:
+                name = f"model_{len(models) + 1}" if "model" in models else "model"
+            models[name] = module
+    return models
+
+
+def cuda_graph(device: int | None, warm_up: int) -> Remedy:
+    """Return the remedy that replays the step as a graph. `device` is None for the current GPU."""
+    lines = GRAPH_LINES.format(device="" if device is None else device, warm_up=warm_up)
+    return Remedy(GRAPH, lines, _about("launch-bound", "host code"), steps_taken=warm_up)
+
+
+def at_equal_precision(profile: Step, models: dict[str, torch.nn.Module], device: int | None) -> list[Remedy]:
+    """List the remedies that apply to this step, in the order in which a combination runs them."""
+    names = {operation.name for operation in profile.operations}
+    families = {operation.family for operation in profile.operations}
+    remedies = []
+    if work.CONVOLUTION in families and models:
+        lines = "\n".join(f"{name}.to(memory_format=torch.channels_last)" for name in models)
+        remedies.append(Remedy(CHANNELS_LAST, lines, _about("layout conversions", family=work.CONVOLUTION)))
+    if work.CONVOLUTION in families and profile.on_gpu and not torch.backends.cudnn.benchmark:
+        lines = "torch.backends.cudnn.benchmark = True  # before the first step"
+        remedies.append(Remedy(AUTOTUNE, lines, _about("far from its ceiling", family=work.CONVOLUTION)))
+    remedies.append(Remedy(COMPILE, "step = torch.compile(step)", _compiling_wins))
     if not profile.on_gpu:
-        return found
+        return remedies
     for back_end, member in BACK_ENDS.items() if work.ATTENTION in families else ():
         if not any(f"_{back_end}_attention" in name for name in names):
-            lines = (
-                f"with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{member}):\n    step()"
-            )
-            apply, wins = (
-                _within(partial(sdpa_kernel, getattr(SDPBackend, member))),
-                _about("far from its ceiling", family=work.ATTENTION),
-            )
-            found.append(Remedy(f"{back_end} attention", apply, lines, wins, group="attention"))
-    lines = "graph = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(graph):\n    output = step()\n"
-    lines += "graph.replay()  # in place of step(), after copying new inputs into the old tensors"
-    found.append(
-        Remedy(GRAPH, partial(_graphed, profile=profile), lines, _about("launch-bound", "host code"))
-    )
-    if work.CONVOLUTION in families and not torch.backends.cudnn.benchmark:
-        wins = _about("far from its ceiling", family=work.CONVOLUTION)
-        found.append(
-            Remedy(
-                AUTOTUNE, lambda step: Wrapped(step, Tuner()), "torch.backends.cudnn.benchmark = True", wins
-            )
-        )
-    return found
+            lines = f"step = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{member})(step)"
+            wins = _about("far from its ceiling", family=work.ATTENTION)
+            remedies.append(Remedy(f"{back_end} attention", lines, wins, group="attention"))
+    return [*remedies, cuda_graph(device, warm_up=1)]
 
 
 def less_precise(profile: Step) -> list[Remedy]:
-    found, wins = [], _about("tensor cores unused")
+    """List the remedies that would lower this step's precision."""
+    remedies, wins = [], _about("tensor cores unused")
     precisions = {operation.precision for operation in profile.operations}
     if profile.on_gpu and "float32" in precisions:
-        found.append(Remedy("TF32", _within(_tf32), 'torch.set_float32_matmul_precision("high")', wins, True))
-    if precisions & {"float32", "tf32"}:
-        device = "cuda" if profile.on_gpu else "cpu"
-        lines = f'with torch.autocast("{device}", torch.bfloat16):\n    step()'
-        found.append(
-            Remedy(
-                "bf16 autocast", _within(partial(torch.autocast, device, torch.bfloat16)), lines, wins, True
-            )
+        remedies.append(
+            Remedy(TF32, 'torch.set_float32_matmul_precision("high")', wins, lowers_precision=True)
         )
-    return found
+    if precisions & {"float32", "tf32"}:
+        lines = f'step = torch.autocast("{"cuda" if profile.on_gpu else "cpu"}", torch.bfloat16)(step)'
+        remedies.append(Remedy(AUTOCAST, lines, wins, lowers_precision=True))
+    return remedies

@@ -15,22 +15,32 @@ COLUMNS += ["lowers_precision", "error", "reason", "lines"]
 SHOWN = ["remedy", "predicted", "measured", "low", "high", "verdict", "once_s"]
 
 
+def _unraced(status: str, reason: str) -> dict[str, str]:
+    return {"status": status, "verdict": status, "reason": reason}
+
+
 def _row(trial: dict[str, Any]) -> dict[str, Any]:
     row = {
         key: math.nan if trial.get(key) is None else trial[key] for key in ("predicted", "once_s", "error")
     }
-    row |= {key: trial[key] for key in ("remedy", "lines", "lowers_precision")} | {"verdict": ""}
+    row |= {key: trial[key] for key in ("remedy", "lines", "lowers_precision")}
     if "failure" in trial:
-        return row | {"status": "failed", "reason": trial["failure"]}
+        return row | _unraced("failed", trial["failure"])
     step, remedy = (Entry(**entry) for entry in trial["entries"].values())
     if step.status != "ok":
-        return row | {"status": "failed", "reason": f"the step itself cannot be checked: {step.reason}"}
+        return row | _unraced("failed", f"the step itself cannot be checked: {step.reason}")
     if remedy.status != "ok":
-        return row | {"status": remedy.status, "reason": remedy.reason}
+        return row | _unraced(remedy.status, remedy.reason)
     gain = ratios.ratio(step, remedy, "end_to_end")
     found = {"measured": gain.ratio, "low": gain.low, "high": gain.high, "verdict": gain.verdict}
     return (
-        row | found | {"status": "ok", "reason": "", "wall_us": statistics.median(remedy.end_to_end_ns) / 1e3}
+        row
+        | found
+        | {
+            "status": "ok",
+            "reason": "; ".join(remedy.notes),
+            "wall_us": statistics.median(remedy.end_to_end_ns) / 1e3,
+        }
     )
 
 
@@ -45,6 +55,8 @@ class Verification:
         once_s = dict(zip(table.remedy, table.once_s.fillna(0), strict=True))
         dearest_part = table.remedy.map(lambda name: max(once_s.get(part, 0) for part in name.split(" + ")))
         table["once_s"] = table.once_s.clip(lower=dearest_part)
+        # Recordings from before this was stored compared only the step's returned value.
+        self._steps_checked = max((trial.get("steps_checked", 0) for trial in trials), default=0)
         self.table = table.sort_values(
             ["lowers_precision", "measured"], ascending=[True, False], ignore_index=True
         )
@@ -58,13 +70,25 @@ class Verification:
     def _sections(self) -> list[tuple[str, pd.DataFrame | str]]:
         table, best = self.table, self.best
         ran, sections = table[table.status == "ok"], list[tuple[str, pd.DataFrame | str]]()
-        if best is None:
-            sections.append(("No remedy is clearly faster at equal precision.", ""))
+        at_equal_precision = table[~table.lowers_precision]
+        failed = at_equal_precision[at_equal_precision.status.isin(["failed", "skipped"])]
+        if len(failed) == len(at_equal_precision):
+            sections.append(("Nothing could be checked at equal precision, so a remedy may yet help.", ""))
+        elif best is None:
+            unknown = (
+                f", but {len(failed)} of {len(at_equal_precision)} could not be checked"
+                if len(failed)
+                else ""
+            )
+            sections.append((f"No remedy is clearly faster at equal precision{unknown}.", ""))
         else:
             gain = f"{best.measured:.2f}x ({best.low:.2f} to {best.high:.2f} end to end)"
             sections.append((f"The best at equal precision is {best.remedy}: {gain}.", best.lines))
         if len(exact := ran[~ran.lowers_precision]):
-            sections.append(("Checked against the step, by the wall clock:", exact[SHOWN]))
+            checked = "Checked only by the step's returned value"
+            if self._steps_checked:
+                checked = f"Checked over {self._steps_checked} steps, with their weights and optimizers"
+            sections.append((f"{checked}, and timed by the wall clock:", exact[SHOWN]))
         if len(lossy := ran[ran.lowers_precision]):
             errors = lossy.error.map("{:.1e}".format)
             sections.append(
@@ -73,10 +97,8 @@ class Verification:
                     lossy[SHOWN].assign(error=errors),
                 )
             )
-        sections += [
-            (f"{row.remedy}: {row.status}, {row.reason}", "")
-            for row in table[table.status != "ok"].itertuples()
-        ]
+        for (status, reason), rows in table[table.reason != ""].groupby(["status", "reason"], sort=False):
+            sections.append((f"{', '.join(rows.remedy)}: {status}, {reason}", ""))
         return sections
 
     def __repr__(self) -> str:

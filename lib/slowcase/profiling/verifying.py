@@ -1,9 +1,11 @@
-"""Race each remedy against the step, by the wall clock."""
+"""Check each remedy over several consecutive steps, and race it against the step by the wall clock."""
 
 import gc
 import inspect
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,25 +14,30 @@ from slowcase import timing
 from slowcase.casebook import recording
 from slowcase.errors import UsageError, first_line, unknown
 from slowcase.explaining import rules
-from slowcase.gpu import tracer
+from slowcase.gpu import flags, torch_internals, tracer
 from slowcase.model import stats
-from slowcase.model.measurements import Case
+from slowcase.model.measurements import Case, Entry
 from slowcase.model.step import Step
-from slowcase.profiling import remedies
-from slowcase.profiling.remedies import AUTOTUNE, COMPILE, GRAPH, Function, Remedy
-from slowcase.racing import evidence
-from slowcase.racing.race import Race, no_inputs
+from slowcase.profiling import graphs, remedies, sides
+from slowcase.profiling.remedies import ANOTHER_STEP, AUTOTUNE, BUILT_IN, COMPILE, GRAPH, Function, Remedy
+from slowcase.profiling.sides import Side
+from slowcase.profiling.step_checks import Standard, Unchecked
+from slowcase.profiling.trajectories import Recorder
+from slowcase.racing.checking.referee import Referee
+from slowcase.racing.contender import Contender
+from slowcase.racing.race import no_inputs
+from slowcase.racing.staging import state
+from slowcase.racing.staging.keeper import Keeper
+from slowcase.racing.staging.sightings import TRAINERS
 from slowcase.racing.staging.stage import Stage
+from slowcase.racing.staging.uses import Uses
 
 STEP, REMEDY = "the step", "the remedy"
 WORTH_COMBINING = 1.02
-BUILT_IN = (GRAPH, COMPILE, "channels-last", AUTOTUNE, *(f"{name} attention" for name in remedies.BACK_ENDS))
-BUILT_IN += ("TF32", "bf16 autocast")
-
-
-class WallRace(Race):
-    def _measure_on_gpu(self, values: dict[str, Any], stage: Stage, first: bool) -> Case:
-        return self._measure(values, stage, timing.WallClock(), first)
+CHECKED_STEPS, FEWER_CHECKED_STEPS = (1, 2, 4, 8), (1, 2, 4)
+LONG_STEP_US = 5e5  # from which the fewer are checked
+COMBINED_WARM_UP = 3  # steps before a graph is captured, since torch.compile may compile in the second too
+FIXED_BATCH = "Profile it on one fixed batch"
 
 
 def _users(name: str, function: Callable[..., Any]) -> Remedy:
@@ -40,16 +47,109 @@ def _users(name: str, function: Callable[..., Any]) -> Remedy:
     if any(
         p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters
     ):
-        return Remedy(name, function, "")
+        return Remedy(name, wrap=function)
     if function is torch.compile:  # its first argument has a default
-        return Remedy(name, function, "")
-    return Remedy(name, lambda _: function, "", group="another step")
+        return Remedy(name, wrap=function)
+    return Remedy(name, wrap=lambda _: function, group=ANOTHER_STEP)
+
+
+def _remove_empty_compiled_files(since: float) -> None:
+    """Remove what an interrupted compiler has left in torch's cache. Each later try would load it, and fail."""
+    for path in torch_internals.compilers_cache().rglob("*") if torch_internals.has_compiler() else ():
+        with suppress(OSError):
+            if (
+                path.suffix in (".so", ".o", ".gch", ".cubin")
+                and not path.stat().st_size
+                and path.stat().st_mtime >= since
+            ):
+                path.unlink()
+
+
+def _refereed(step: Function, other: Function) -> Entry:
+    """Check one call as a race does, which also finds an output that was never written."""
+    with (stage := Stage(no_inputs, [step, other])).in_use():
+        contenders = [Contender(*pair, stage) for pair in zip((STEP, REMEDY), stage.players, strict=True)]
+        Referee(stage, timing.WallClock(), None, None, None).check_before(contenders)
+    return contenders[1].entry
+
+
+def _is_missed(trainer: object, uses: Uses) -> bool:
+    """Say whether a remedy has no optimizer, scheduler or scaler of its own in this one's place."""
+    kind = next(kind for kind in TRAINERS if isinstance(trainer, kind))
+    return not any(isinstance(own, kind) for own in uses.optimizers)
+
+
+class TimedStep:
+    """A remedied step that adds up its own time, the making of it included, for the one-time cost."""
+
+    def __init__(self, apply: Callable[[], Function], names: Sequence[str]) -> None:
+        self.seconds = self.last_seconds = 0.0
+        self.function: Function  # without the timing
+        self._apply = apply
+        self._has_graph = GRAPH in names
+        self._thread = sides.OwnThread() if AUTOTUNE in names else None
+
+    def _timed(self, call: Function) -> Any:
+        tracer.synchronize()
+        start = time.perf_counter()
+        result = call()
+        tracer.synchronize()
+        self.last_seconds = time.perf_counter() - start
+        self.seconds += self.last_seconds
+        return result
+
+    def _applied(self) -> Function:
+        with graphs.recovering() if self._has_graph else nullcontext():
+            return self._apply()
+
+    def made(self) -> Function:
+        """Run the remedies' lines, and return the step that they make, timed."""
+        if not self._thread:
+            self.function = self._timed(self._applied)
+        else:
+            tuned = self._timed(partial(self._thread.run, self._applied))
+            self.function = tuned if self._has_graph else partial(self._thread.run, tuned)
+        return partial(self._timed, self.function)
 
 
 class Trials:
-    def __init__(self, step: Function, profile: Step, budget: float) -> None:
+    """Tries remedies on one step. Each starts from the user's own state, which `keeper` puts back."""
+
+    def __init__(self, step: Function, profile: Step, budget: float, keeper: Keeper) -> None:
         self.step, self.profile, self.budget = step, profile, budget
+        self._keeper = keeper
         self._findings = rules.everything(profile)
+        self._first = keeper.watch(step, lambda _: step())
+        if self._first.error:
+            raise self._first.error
+        keeper.restore()
+        self._arrays = dict(keeper.arrays)
+        self._models = remedies.models_to_convert(self._first.uses)
+        weights = [*state.named_tensors(self._first.uses).values(), *self._arrays.values()]
+        self._gpus = {weight.device.index for weight in weights if getattr(weight, "is_cuda", False)}
+
+    @property
+    def _device(self) -> int | None:
+        """The step's GPU, or None if that is the current one."""
+        others = self._gpus - {torch.cuda.current_device()} if self._gpus else set()
+        return min(others, default=None)
+
+    def built_in(self) -> list[Remedy]:
+        """List the built-in remedies that apply."""
+        exact = remedies.at_equal_precision(self.profile, self._models, self._device)
+        return exact + remedies.less_precise(self.profile)
+
+    @cached_property
+    def _standard(self) -> Standard | Unchecked:
+        if self._first.one_way:
+            return Unchecked(f"it advances {self._first.one_way[0]}, which cannot be put back. {FIXED_BATCH}")
+        checked = CHECKED_STEPS if self.profile.wall_us < LONG_STEP_US else FEWER_CHECKED_STEPS
+        try:
+            return Standard(
+                self.step, self._keeper, partial(Recorder, self._first.uses, self._arrays), checked
+            )
+        except Unchecked as error:
+            return error
 
     def _predicted(self, parts: Sequence[Remedy]) -> float | None:
         """A shorter kernel wins nothing while the host is what the step waits for."""
@@ -66,42 +166,91 @@ class Trials:
         host = launches * (profile.busy_us + idle) if is_host_bound else 0
         return profile.wall_us / max(busy + (0 if is_host_bound else idle), host)
 
-    def _prepared(self, parts: Sequence[Remedy]) -> Function:
-        """Built and called once, which compiles, tunes or captures."""
-        made, tuned = self.step, any(part.name == AUTOTUNE for part in parts)
-        for part in parts:
-            if part.name == GRAPH and tuned:
-                return remedies.Tuner()(lambda: part.apply(made))  # type: ignore[no-any-return]  # noqa: B023
-            made = part.apply(made)
-        made()
-        tracer.synchronize()
-        return made
-
-    def _race(self, parts: Sequence[Remedy]) -> dict[str, Any]:
-        is_exact, start = not any(part.lowers_precision for part in parts), time.perf_counter()
-        made = self._prepared(parts)
-        found: dict[str, Any] = {"once_s": max(0.0, time.perf_counter() - start - self.profile.wall_us / 1e6)}
-        device = "cuda" if self.profile.on_gpu else "cpu"
-        race = WallRace(
-            {STEP: self.step, REMEDY: made}, no_inputs, device=device, budget=self.budget, check=is_exact
+    def _uses_of(self, own: Sequence[Remedy]) -> Uses:
+        """Watch a call of the user's own remedies, which may bring models of their own, and return its uses."""
+        first = self._keeper.watch(
+            [part.wrap for part in own], lambda _: remedies.apply(own, self.step, {})()
         )
-        found["entries"] = recording.case_as_json(race.run({}))["entries"]
-        if not is_exact:
-            with (stage := Stage(no_inputs, [self.step, made])).in_use():
-                found["error"] = evidence.error_between(stage, *stage.players)
-        return found
+        if first.error:
+            raise first.error
+        uses, steps_uses = first.uses, self._first.uses
+        if set(map(id, uses.modules)) & set(map(id, steps_uses.modules)):
+            # On the same model, it must also move an optimizer or a scheduler that it never mentions.
+            uses.optimizers = [
+                *(one for one in steps_uses.optimizers if _is_missed(one, uses)),
+                *uses.optimizers,
+            ]
+        return uses
+
+    @contextmanager
+    def _from_the_start(self) -> Iterator[None]:
+        with flags.kept():
+            self._keeper.restore()
+            yield
+
+    def _checked(
+        self, parts: Sequence[Remedy], standard: Standard, row: dict[str, Any]
+    ) -> tuple[Side, Entry]:
+        """Apply the remedies and record their steps. Returns their side, and an entry with the verdict."""
+        names, own = [part.name for part in parts], [part for part in parts if part.wrap]
+        began = time.perf_counter()
+        with self._from_the_start():
+            uses = self._uses_of(own) if own else self._first.uses
+        once_s = max(0.0, time.perf_counter() - began - self.profile.wall_us / 1e6) if own else 0.0
+        if GRAPH in names:
+            with self._from_the_start():
+                eager = remedies.apply(own, self.step, {})
+                graphs.refuse_unless_safe(eager, self._keeper, self.profile, len(self._gpus))
+        with self._from_the_start():
+            is_another_step = any(part.group == ANOTHER_STEP for part in parts)
+            recorder = Recorder(uses, {} if is_another_step else self._arrays)
+            step = TimedStep(partial(remedies.apply, parts, self.step, self._models), names)
+            trajectory = standard.record(recorder, step.made, sum(part.steps_taken for part in parts))
+            side = Side(step.function, self._keeper.uses)
+        row["once_s"] = once_s + max(0.0, step.seconds - standard.checked[-1] * step.last_seconds)
+        if any(part.lowers_precision for part in parts):
+            row["error"] = standard.error_of(trajectory)
+            return side, Entry()
+        row["steps_checked"] = standard.checked[-1]
+        if own and not standard.has_effects and (entry := _refereed(self.step, step.function)).status != "ok":
+            return side, entry
+        fault, notes = standard.judge(trajectory)
+        return side, Entry("wrong", fault) if fault else Entry(notes=notes)
+
+    def _try(self, parts: Sequence[Remedy], row: dict[str, Any]) -> None:
+        if isinstance(self._standard, Unchecked):
+            raise UsageError(f"the step itself cannot be checked: {self._standard}")
+        remedy, verdict = self._checked(parts, self._standard, row)
+        entries = {STEP: Entry(), REMEDY: verdict}
+        if verdict.status == "ok":
+            with self._from_the_start():
+                self.step()  # a new optimizer makes its state
+                entries = sides.race({STEP: Side(self.step, self._keeper.uses), REMEDY: remedy}, self.budget)
+            entries[REMEDY].notes += verdict.notes
+        row["entries"] = recording.case_as_json(Case({}, entries, "warm"))["entries"]
 
     def row(self, parts: Sequence[Remedy]) -> dict[str, Any]:
+        """Try one remedy, or several together, and return what verification.py shows."""
+        if len(parts) > 1:
+            graph = remedies.cuda_graph(self._device, COMBINED_WARM_UP)
+            parts = [graph if part.name == GRAPH and not part.wrap else part for part in parts]
         row = {
             "remedy": " + ".join(part.name for part in parts),
             "lines": "\n".join(part.lines for part in parts if part.lines),
             "lowers_precision": any(part.lowers_precision for part in parts),
             "predicted": self._predicted(parts),
         }
+        began = time.time()
         try:
-            row |= self._race(parts)
+            self._try(parts, row)
+        except KeyboardInterrupt:
+            _remove_empty_compiled_files(since=began)
+            raise
         except Exception as error:
             cause = str(error) if isinstance(error, UsageError) else first_line(error)
+            if "file too short" in str(error):
+                _remove_empty_compiled_files(since=0)
+                cause = "an interrupted compiler had left an empty file in torch's cache. It is gone: start Python again"
             row["failure"] = recording.without_paths(cause)[:400]
         gc.collect()  # a graph holds its memory
         return row
@@ -121,10 +270,9 @@ def _combinations(tried: list[tuple[Remedy, stats.Interval]]) -> list[list[Remed
     ]
     best = {remedy.group or remedy.name: remedy for remedy, _ in sorted(winners, key=lambda pair: pair[1])}
     chosen = [remedy for remedy, _ in tried if remedy in best.values()]
-    chosen.sort(key=lambda remedy: remedy.group != "another step")  # that one takes the place of the step
+    chosen.sort(key=lambda remedy: remedy.group != ANOTHER_STEP)  # that one takes the place of the step
     with_graph = [r for r, gain in tried if r.name == GRAPH and gain.ratio and chosen and r not in chosen]
-    graphed = sorted(chosen + with_graph, key=lambda remedy: remedy.name == AUTOTUNE)
-    return [parts for parts in (chosen, graphed if with_graph else []) if len(parts) > 1]
+    return [parts for parts in (chosen, chosen + with_graph if with_graph else []) if len(parts) > 1]
 
 
 def run(
@@ -137,10 +285,10 @@ def run(
     for name in (only := [only] if isinstance(only, str) else only) or ():
         if name not in BUILT_IN:
             raise unknown("remedy", name, BUILT_IN)
-    own, trials = [_users(name, function) for name, function in more.items()], Trials(step, profile, budget)
-    with Stage(no_inputs, [step, *more.values()]).in_use():
-        step()  # a new optimizer makes its state, which a graph must find in place
-        built_in = remedies.that_apply(step, profile) + remedies.less_precise(profile)
+    own = [_users(name, function) for name, function in more.items()]
+    with flags.kept(), (keeper := Keeper(keeps_variables=True)).restoring():
+        trials = Trials(step, profile, budget, keeper)
+        built_in = trials.built_in()
         singles = own + [remedy for remedy in built_in if only is None or remedy.name in only]
         rows = [trials.row([remedy]) for remedy in singles]
         tried = [

@@ -19,13 +19,14 @@ from slowcase.model.trace import Trace, busiest_device, busy_time
 from slowcase.profiling import lines
 from slowcase.profiling.pace import LoaderClock, Pace
 from slowcase.racing.sampling import collector_paused
-from slowcase.racing.staging.stage import Stage
+from slowcase.racing.staging.keeper import Keeper
 
 EDGE = "slowcase edge"
 REPEATED = "A profile calls it for about two seconds, so its data and its schedule must not run out."
 WARM_UP_CALLS, WARM_UP_SECONDS = 2, 0.3
 LEAST_CALLS, MOST_CALLS, SECONDS = 5, 1000, 1.0
 TRACES, SHORT_NS = 3, 3e8
+MOST_NAMED = 5
 MOST_TRACES = 10  # on a busy machine
 
 
@@ -153,16 +154,31 @@ def _watched(step: Callable[[], object], pace: Pace) -> Watch:
     return watch
 
 
+def _not_put_back(names: list[str]) -> list[str]:
+    """Return a note on what the step's calls have left changed, if anything."""
+    listed = ", ".join(names[:MOST_NAMED]) + (" and more" if len(names) > MOST_NAMED else "")
+    return (
+        [f"The profile's calls of the step have also changed these, which were not put back: {listed}."]
+        if names
+        else []
+    )
+
+
 def of_function(step: Callable[[], object]) -> Step:
-    with Stage(tuple, [step]).in_use():
-        first = _pace(step, 1, 0)
+    """Call the step many times, and return its profile. What it changes is put back."""
+    with (keeper := Keeper(keeps_variables=True)).restoring():
+        first = keeper.watch(step, lambda _: step())
+        if first.error:
+            raise first.error
         try:
             _pace(step, WARM_UP_CALLS, WARM_UP_SECONDS)
-            watch = _watched(step, pace := _pace(step, LEAST_CALLS, SECONDS))
+            pace = _pace(step, LEAST_CALLS, SECONDS)
+            watch = _watched(step, pace)
         except TraceLost as error:
             raise UsageError(f"The step cannot be profiled: {error}.") from None
         except Exception as error:
             raise UsageError(f"The step ran once, and then raised {first_line(error)}. {REPEATED}") from error
-    found = watch.step(pace)
-    found.startup_us = first.wall_ns / 1e3
-    return found
+    summary = watch.step(pace)
+    summary.startup_us = first.nanoseconds / 1e3
+    summary.notes += _not_put_back([*first.one_way, *keeper.left_changed()])
+    return summary

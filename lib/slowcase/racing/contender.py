@@ -17,6 +17,12 @@ class Contender:
     stage: Stage
     entry: Entry = field(default_factory=Entry)
 
+    def __post_init__(self) -> None:
+        self.entry.first_call_ns = self.player.first_call.nanoseconds or None
+        if error := self.player.first_call.error:
+            with self.blamed():
+                raise error
+
     @property
     def ok(self) -> bool:
         return self.entry.status == "ok"

@@ -3,9 +3,9 @@
 import ctypes
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from slowcase import timing
 from slowcase.assembly.from_files import CLOSED_FILES
 from slowcase.errors import TraceLost, UsageError
 from slowcase.explaining import facts
-from slowcase.gpu import ceilings, injection, pointers, tracer
+from slowcase.gpu import ceilings, contention, injection, pointers, tracer
 from slowcase.gpu.device import Device
 from slowcase.model.launches import Launches
 from slowcase.model.measurements import Machine
@@ -30,7 +30,7 @@ from slowcase.racing.staging import arrays
 from slowcase.racing.staging.answers import Answer
 from slowcase.racing.staging.stage import Player, Stage
 
-CPU_TRACES = 3
+CPU_TRACES, MOST_CPU_TRACES = 3, 10
 
 
 def _answer(stage: Stage, player: Player) -> Answer:
@@ -44,12 +44,6 @@ def _error(answer: Answer, expected: Answer) -> float | None:
         if accuracy.is_inexact(got) and (size := accuracy.root_mean_square(want := wanted[label])):
             sizes.append(accuracy.root_mean_square(got.to(want.device) - want) / size)
     return max(sizes, default=None)
-
-
-def error_between(stage: Stage, baseline: Player, other: Player) -> float | None:
-    """The largest relative difference among the results, or with none, among the effects."""
-    expected, answer = _answer(stage, baseline), _answer(stage, other)
-    return _error(answer, replace(expected, effects={}) if expected.returned else expected)
 
 
 def _rounding(expected: Answer, stage: Stage) -> float:
@@ -70,6 +64,18 @@ def _traced(call: timing.Call, on_gpu: bool) -> Trace:
 
 def _operators_ns(trace: Trace) -> float:
     return sum(operator.end - operator.start for operator in trace.operators) or math.inf  # if it was lost
+
+
+def _until_undisturbed(traced: Callable[[], Trace]) -> Iterator[Trace]:
+    """Yield a few traces, and on a busy machine more, until one was made without waiting for a core."""
+    was_undisturbed = False
+    for count in range(1, MOST_CPU_TRACES + 1):
+        with contention.counting_pauses() as pauses:
+            trace = traced()
+        yield trace
+        was_undisturbed |= not pauses.is_busy
+        if count >= CPU_TRACES and was_undisturbed:
+            return
 
 
 def _inspected(call: timing.Call, reset: timing.Call, folder: Path) -> None:
@@ -122,7 +128,7 @@ def _facts(
     clock.synchronize()
     answer = stage.answer(player, seen.returned).copy() if expected else None
     # On a CPU, a pause of the process counts towards the operator that is running, so keep the shortest.
-    trace = traced() if arch else min((traced() for _ in range(CPU_TRACES)), key=_operators_ns)
+    trace = traced() if arch else min(_until_undisturbed(traced), key=_operators_ns)
     found = facts.from_trace(trace, inspect)
     stage.reset()
     found["duplicates"], found["compiler"] = _duplicates(call, found) if arch else None, seen.compiler

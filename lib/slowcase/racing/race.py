@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -12,7 +12,7 @@ import torch
 
 from slowcase import timing
 from slowcase.errors import TraceLost, UsageError, first_line, unknown
-from slowcase.gpu import machine, pointers
+from slowcase.gpu import devices, machine, pointers
 from slowcase.gpu.device import Device, matmul_tflops
 from slowcase.model.cases import Cases, expand, resolve
 from slowcase.model.measurements import Case, Machine
@@ -21,7 +21,7 @@ from slowcase.racing.checking.referee import Referee, call_unchecked
 from slowcase.racing.contender import Contender
 from slowcase.racing.progress import with_progress
 from slowcase.racing.sampling import Sampler
-from slowcase.racing.staging.stage import Stage
+from slowcase.racing.staging.stage import Ruined, Stage
 from slowcase.racing.sustained import SustainedSampler
 from slowcase.results.result import Result
 
@@ -144,17 +144,22 @@ class Race:
     def _staged(self, values: dict[str, Any]) -> Iterator[tuple[Stage, Machine]]:
         """With the device that is timed made current. The players are the contenders, then the reference."""
         inplace = resolve(self.inplace, values)
-        stage = Stage(
-            partial(resolve, self.inputs, values),
-            [*self.contenders.values(), *([] if self.reference is None else [self.reference])],
-            [inplace] if isinstance(inplace, int | str) else inplace,
-            self.setup,
-            self.backward,
-        )
+        try:
+            stage = Stage(
+                partial(resolve, self.inputs, values),
+                [*self.contenders.values(), *([] if self.reference is None else [self.reference])],
+                [inplace] if isinstance(inplace, int | str) else inplace,
+                self.setup,
+                self.backward,
+                self._checked(torch.device(self.device)) if self.device else None,
+            )
+        except Ruined as ruin:
+            number, error = ruin.args
+            error.add_note(f"It began in a call of {[*self.contenders, 'the reference'][number]!r}.")
+            raise error from None
         with stage.in_use():
             device = self._device(stage)
-            is_numbered = device.type == "cuda" and device.index is not None
-            with torch.cuda.device(device) if is_numbered else nullcontext():
+            with devices.made_current(device.index if device.type == "cuda" else None):
                 self.machine = machine.this_machine() if device.type == "cuda" else machine.this_cpu()
                 yield stage, self.machine
 
@@ -193,7 +198,10 @@ class Race:
 
     def _device(self, stage: Stage) -> torch.device:
         on_gpu = [device for device in stage.devices if device.type != "cpu"]
-        device = torch.device(self.device or (on_gpu[0] if on_gpu else "cpu"))
+        return self._checked(torch.device(self.device or (on_gpu[0] if on_gpu else "cpu")))
+
+    @staticmethod
+    def _checked(device: torch.device) -> torch.device:
         if device.type not in ("cpu", "cuda"):
             raise UsageError(f"Only 'cpu' and 'cuda' can be timed, not {device.type!r}.")
         if device.type == "cuda" and not torch.cuda.is_available():

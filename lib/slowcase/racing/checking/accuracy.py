@@ -13,6 +13,7 @@ from slowcase.racing.staging.arrays import bits
 CHUNK = 1 << 24  # elements compared at once, which bounds the memory that a check takes
 SAMPLE = 1 << 14
 FEW = 16  # fewer elements than this say too little about an output's typical size
+SMALL_UPDATE = 1 / 8  # of what it is added to
 CROWD = 3  # elements at their limit that a band may hold beyond its mean error
 
 
@@ -71,8 +72,12 @@ def floor(want: torch.Tensor, sources: Sequence[torch.Tensor]) -> float:
         return 0.0
     values = sample(want)
     alike = [source for source in sources if source.shape == want.shape and is_inexact(source)][:8]
-    updates = (typical_size(values - sample(source).to(values.device)) for source in alike)
-    return min([typical_size(values), *filter(None, updates)])
+    updates = [values - sample(source).to(values.device) for source in alike]
+    # Not tanh(x), say, which is near x in most of its elements, and yet is worked out anew.
+    small = [
+        update for update in updates if root_mean_square(update) < SMALL_UPDATE * root_mean_square(values)
+    ]
+    return min([typical_size(values), *filter(None, map(typical_size, small))])
 
 
 def is_rearrangement(want: torch.Tensor, inputs: Sequence[torch.Tensor]) -> bool:

@@ -29,7 +29,8 @@ def of_number(number: torch.Tensor) -> float:
     return next((torch.finfo(kind).eps for kind in kinds if torch.equal(parts.to(kind).double(), parts)), 0.0)
 
 
-def _uses_tf32(operator: str) -> bool:
+def uses_tf32(operator: str) -> bool:
+    """Say whether torch's settings let this operator round fp32 operands to TF32 on a GPU."""
     if PRODUCT.match(operator):
         return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
     return bool(CUDNN.match(operator)) and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
@@ -57,6 +58,6 @@ class PrecisionWatcher(OperatorWatcher):
         # The operators of fused optimizers write to their first arguments, and return nothing.
         for tensor in _dense(arguments[0][:1] if result is None else result):
             own = epsilon(tensor) if tensor.itemsize > 1 else 0.0
-            if tensor.is_cuda and tensor.dtype == torch.float32 and _uses_tf32(str(operator)):
+            if tensor.is_cuda and tensor.dtype == torch.float32 and uses_tf32(str(operator)):
                 own = TF32
             self._by_address[arrays.address(tensor)] = max(own, inherited)

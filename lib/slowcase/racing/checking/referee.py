@@ -1,6 +1,5 @@
 """The referee: checks each contender before it is timed, and again afterwards on fresh values."""
 
-import time
 from collections.abc import Sequence
 
 import torch
@@ -30,8 +29,7 @@ def call_unchecked(contenders: Sequence[Contender], stage: Stage, clock: Clock) 
     for contender in contenders:
         contender.entry.notes.append(UNCHECKED)
         for _ in range(2):
-            wall = clock.wall(contender, stage.reset)
-            contender.entry.first_call_ns = contender.entry.first_call_ns or wall.end_to_end
+            clock.wall(contender, stage.reset)
             stage.notice_changes()
 
 
@@ -51,7 +49,6 @@ class Referee:
         self._lasting: dict[str, list[torch.Tensor]] = {}
 
     def check_before(self, contenders: Sequence[Contender]) -> None:
-        # Before the reference, which could warm up what a contender's first call should pay for.
         self._lasting = {contender.name: self._lasting_outputs(contender) for contender in contenders}
         if self.reference and self.stage.state.has_new_optimizers:
             self._ask_reference()
@@ -82,10 +79,8 @@ class Referee:
         self.clock.synchronize()
         answer = None
         with contender.blamed():
-            start = time.perf_counter_ns()
             returned = contender.player.call(*self.stage.args)
             self.clock.synchronize()
-            contender.entry.first_call_ns = contender.entry.first_call_ns or time.perf_counter_ns() - start
             answer = self.stage.answer(contender.player, returned)
         if not answer:
             self.stage.state.look()  # it may have got half way

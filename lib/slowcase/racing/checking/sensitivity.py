@@ -50,7 +50,7 @@ def _errors(got: torch.Tensor, want: torch.Tensor) -> Iterator[tuple[torch.Tenso
         yield (accuracy.widen(ours) - theirs).abs().nan_to_num(0, 0), bands.of(theirs.abs())
 
 
-def _nudge(size: float, values: torch.Tensor, generator: torch.Generator) -> None:
+def nudge(size: float, values: torch.Tensor, generator: torch.Generator) -> None:
     """Half of the elements go up or down, by one unit in the last place if `size` is their epsilon."""
     draws = torch.randint(4, values.shape, generator=generator, device=values.device, dtype=torch.int8)
     signs = (draws == 0).to(values.dtype) - (draws == 1).to(values.dtype)
@@ -60,6 +60,13 @@ def _nudge(size: float, values: torch.Tensor, generator: torch.Generator) -> Non
 def _shrink(share: float, values: torch.Tensor, generator: torch.Generator) -> None:
     draws = torch.rand(values.shape, generator=generator, device=values.device, dtype=torch.float32)
     values.sub_(values * (draws < share), alpha=1 / 16)
+
+
+def change_within_range(values: torch.Tensor, change: Change, seed: int) -> None:
+    """Change the values in place, but keep them in the range that they had, which a call may insist on."""
+    before, (least, most) = values.clone(), values.nan_to_num(0).aminmax()
+    change(values, torch.Generator(values.device).manual_seed(seed))
+    values.copy_(values.clamp(least, most).where(before.isfinite(), before))
 
 
 class Sensitivity:
@@ -94,10 +101,7 @@ class Sensitivity:
             for chunk in (chunk for source in sources for chunk in source.split(accuracy.CHUNK)):
                 assert change
                 self._seed += 1
-                before, (least, most) = chunk.clone(), chunk.nan_to_num(0).aminmax()
-                change(chunk, torch.Generator(chunk.device).manual_seed(self._seed))
-                # Within the range that it had, which the call may insist on.
-                chunk.copy_(chunk.clamp(least, most).where(before.isfinite(), before))
+                change_within_range(chunk, change, self._seed)
             yield
         finally:
             self._stage.restore(map(arrays.address, sources))
@@ -129,7 +133,7 @@ class Sensitivity:
             self._nudged[size], self._runs[size] = self._empty(), 0
         while self._runs[size] < runs:
             self._runs[size] += 1
-            for label, got, want in self._run(partial(_nudge, size)):
+            for label, got, want in self._run(partial(nudge, size)):
                 self._nudged[size][label].add(got, want)
         return self._nudged[size]
 

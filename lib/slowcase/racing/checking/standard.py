@@ -19,6 +19,8 @@ from slowcase.racing.staging.stage import Player, Stage
 RUNS = (3, 6, 12, 24, 48)  # of the nudged baseline; more are taken only while a contender fails
 PATIENCE = 30  # seconds, for those of one output
 PEAK_MARGIN, MEAN_MARGIN = 3, 2
+# A small element may be a difference of terms ten times the typical size, each off by a few roundings.
+CANCELLING = 48
 BEYOND, EXACTLY = "beyond the tolerance", "and must match exactly"
 UNSTEADY = "the baseline disagrees with itself from call to call"
 KEEPS_STATE = "if it keeps state, such as a cache, put that back with setup="
@@ -209,6 +211,7 @@ class Standard:
         for runs in RUNS:
             nudged = self._sensitivity.nudged(size, runs)[label]
             peak = PEAK_MARGIN * repeated.peak.maximum(scale * nudged.peak)
+            peak = peak.clamp(min=CANCELLING * min(epsilon, FP32) * floor)
             mean = MEAN_MARGIN * repeated.mean.maximum(scale * nudged.mean)
             found = accuracy.compare(got, want, Allowance(rounding(epsilon, terms), floor, peak, mean))
             is_hopeless = runs > RUNS[0] and found.wrong > max(1000, found.size / 10)

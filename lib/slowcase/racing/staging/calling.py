@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -68,8 +69,9 @@ class Differentiated(NamedTuple):
 class WithBackward:
     """Differentiates the output called "loss", or else all of them along fixed random directions."""
 
-    def __init__(self, function: Function, variables: dict[str, torch.Tensor]) -> None:
-        self.function, self.variables = function, variables
+    def __init__(self, function: Function, variables: Callable[[], dict[str, torch.Tensor]]) -> None:
+        """`variables` is asked once, after the first forward pass has shown which weights it uses."""
+        self.function, self._variables = function, cache(variables)
         self._directions: dict[Any, torch.Tensor] = {}
 
     def _direction(self, number: int, output: torch.Tensor) -> torch.Tensor:
@@ -89,8 +91,8 @@ class WithBackward:
         if not tracked:
             raise ValueError("backward=True, but none of its outputs has a gradient")
         directions = [self._direction(number, output) for number, output in tracked]
-        variables = list(self.variables.values())
+        variables = self._variables()
         found = torch.autograd.grad(
-            [output for _, output in tracked], variables, directions, allow_unused=True
+            [output for _, output in tracked], list(variables.values()), directions, allow_unused=True
         )
-        return Differentiated(returned, dict(zip(self.variables, found, strict=True)))
+        return Differentiated(returned, dict(zip(variables, found, strict=True)))

@@ -14,6 +14,10 @@ def _access(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any], Ca
     """How to get its state, to set it, and to seed it."""
     if isinstance(generator, torch.Generator):
         return generator.get_state, generator.set_state, generator.manual_seed
+    if isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate, generator.seed
+    if isinstance(generator, np.random.RandomState):
+        return partial(generator.get_state, legacy=False), generator.set_state, generator.seed
     bits = generator.bit_generator
     put = partial(setattr, bits, "state")
     return lambda: bits.state, put, lambda seed: put(type(bits)(seed).state)
@@ -24,11 +28,14 @@ def _bytes(state: Any) -> bytes:
 
 
 class RandomState:
-    """Of torch's, NumPy's and Python's own generators, and of `more`, as it is now."""
+    """The state now of torch's, NumPy's and Python's own generators, and of `more`."""
 
-    def __init__(self, more: Iterable[Any]) -> None:
+    def __init__(self, more: Iterable[Any], with_gpus: bool = True) -> None:
         gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        self._sources = [_access(generator) for generator in (torch.default_generator, *gpus, *more)]
+        generators = [torch.default_generator, *gpus, *more]
+        if not with_gpus:
+            generators = [one for one in generators if str(getattr(one, "device", "cpu")) == "cpu"]
+        self._sources = list(map(_access, generators))
         self._sources.append((np.random.get_state, np.random.set_state, np.random.seed))
         self._sources.append((random.getstate, random.setstate, random.seed))
         self._saved = [get() for get, _, _ in self._sources]

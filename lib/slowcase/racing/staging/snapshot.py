@@ -1,6 +1,6 @@
 """Keep what tensors and containers hold, to notice changes and undo them in the same memory."""
 
-from collections.abc import Collection, Iterable, MutableMapping, Sequence
+from collections.abc import Collection, Container, Iterable, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -27,12 +27,18 @@ def _keeper(size: int, device: torch.device) -> torch.device:
 
 
 class Snapshot:
-    """Memory is known by its address. `containers` are lists, dicts, and objects with attributes."""
+    """Memory is known by its address. `containers` are lists, dicts, and objects with attributes.
 
-    def __init__(self, values: Iterable[Any], containers: Iterable[Any] = ()) -> None:
+    It copies the contents of all the `values`, but for the addresses that are `saved_elsewhere`.
+    """
+
+    def __init__(
+        self, values: Iterable[Any], containers: Iterable[Any] = (), saved_elsewhere: Container[int] = ()
+    ) -> None:
         values = list(values)
         self.tensors = [part for value in values if arrays.is_writable(value) for part in arrays.parts(value)]
-        self.live = {arrays.address(t): arrays.storage_bytes(t) for t in self.tensors if t.numel()}
+        copied = (t for t in self.tensors if t.numel() and arrays.address(t) not in saved_elsewhere)
+        self.live = {arrays.address(tensor): arrays.storage_bytes(tensor) for tensor in copied}
         size = sum(map(len, self.live.values()))
         self.saved = {at: live.to(_keeper(size, live.device), copy=True) for at, live in self.live.items()}
         self._forms = [(value, value.detach()) for value in values if arrays.is_dense_tensor(value)]

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from slowcase.errors import UsageError, first_line
-from slowcase.racing.staging import answers, arrays, calling, reach, state, trees
+from slowcase.gpu import devices
+from slowcase.racing.staging import answers, arrays, calling, state, trees
 from slowcase.racing.staging.answers import GRADIENT, Answer
 from slowcase.racing.staging.calling import Function
 from slowcase.racing.staging.inputs import Inputs
+from slowcase.racing.staging.keeper import FirstCall, Keeper
 from slowcase.racing.staging.randomness import RandomState
+from slowcase.racing.staging.sightings import Sorter, Value
+from slowcase.racing.staging.uses import Uses
 
 
 @dataclass(eq=False)
@@ -20,8 +25,13 @@ class Player:
     """A contender or the reference. `call` takes the stage's arguments."""
 
     function: Function
-    reach: reach.Reach
     call: Function
+    uses: Uses = field(default_factory=Uses)
+    first_call: FirstCall = field(default_factory=FirstCall)
+
+
+class Ruined(RuntimeError):
+    """A player's first call has left the GPU unusable. The arguments are its number and its error."""
 
 
 def _places(array: Any) -> set[int]:
@@ -29,6 +39,8 @@ def _places(array: Any) -> set[int]:
 
 
 class Stage:
+    """Making one calls each function once, to learn what it uses. That is the call that compiles."""
+
     def __init__(
         self,
         make: Callable[[], Any],
@@ -36,16 +48,24 @@ class Stage:
         inplace: Sequence[int | str] = (),
         setup: Function | None = None,
         backward: bool = False,
+        device: torch.device | None = None,
     ) -> None:
         self._make, self._inplace, self._setup, self._backward = make, inplace, setup, backward
-        self.players = [Player(function, reach.of(function), function) for function in functions]
-        self._others = [reach.of(setup)]
-        if any(player.reach.has_graph for player in self.players):
-            self._others.append(reach.everything_on_a_gpu())
+        self.players = [Player(function, function) for function in functions]
+        self._setups_uses = Uses()
         self._made_trainable: list[torch.Tensor] = []
         self._draws_numbers = False  # whether any call has been seen to
         self._after_setup: RandomState | None = None
         self._adopt(self._draw())
+        self._keeper = Keeper(keeps_variables=False)
+        try:
+            for player in self.players:
+                self._watch_first_call(player, device)
+        except BaseException:
+            self._close_after_an_error()
+            raise
+        self._keeper.hand_over()
+        self._save_state()
 
     def _draw(self) -> tuple[Any, ...]:
         made = self._make()
@@ -55,19 +75,60 @@ class Stage:
         self.args, self.inputs = args, Inputs(args, self._inplace)
         if self._backward:
             self._make_trainable()
-        leaves = [node.value for node in self.inputs.nodes if node.is_leaf]
-        self._given = reach.of([leaf for leaf in leaves if not arrays.is_array(leaf)])
-        reaches = [self._given, *(player.reach for player in self.players), *self._others]
-        self.state = state.State(reaches, self.inputs.nodes)
-        self._generators = [generator for found in reaches for generator in found.generators]
-        self.random = RandomState(self._generators)
+        leaves = [
+            node.value for node in self.inputs.nodes if node.is_leaf and not arrays.is_array(node.value)
+        ]
+        self._given = Sorter().sort(Value("input", leaf) for leaf in leaves).uses
+        self._save_state()
         styles = calling.by_keyword([player.function for player in self.players], args)
         for player, by_keyword in zip(self.players, styles, strict=True):
             player.call = calling.WithKeywords(player.function) if by_keyword else player.function
             if self._backward:
-                variables = {name: t for name, t in self.owned(player).items() if t.requires_grad}
-                player.call = calling.WithBackward(player.call, variables)
+                player.call = calling.WithBackward(player.call, partial(self._variables, player))
         self._prepare = self._setup and calling.as_hook(self._setup, args)
+
+    def _save_state(self) -> None:
+        uses = [self._given, *(player.uses for player in self.players), self._setups_uses]
+        self.state = state.State(uses, self.inputs.nodes)
+        self._generators = [generator for used in uses for generator in used.generators]
+        self.random = RandomState(self._generators)
+
+    def _watch_first_call(self, player: Player, device: torch.device | None) -> None:
+        def call(uses: Uses) -> object:
+            player.uses = uses
+            weights = (weight.device for module in uses.modules for weight in module.parameters())
+            candidates = (
+                [device] if device else [*(tensor.device for tensor in self.inputs.tensors), *weights]
+            )
+            with devices.made_current(next((one.index for one in candidates if one.type == "cuda"), None)):
+                return player.call(*self.args)
+
+        if self._setup:
+            prepared = self._keeper.watch(self._setup, lambda _: self._run_setup())
+            if prepared.error:
+                raise prepared.error
+            self._setups_uses = prepared.uses
+        player.first_call = self._keeper.watch(player.function, call)
+        # Those of the inputs are not its own: other inputs may take their place.
+        given = {id(module) for root in self._given.modules for module in root.modules()}
+        player.uses.modules = [module for module in player.uses.modules if id(module) not in given]
+        try:
+            self._keeper.restore_tensors()
+            self.inputs.repair()
+            self.inputs.reset()
+            self.state.close()
+        except RuntimeError as error:
+            raise Ruined(self.players.index(player), player.first_call.error or error) from error
+
+    def _run_setup(self) -> None:
+        assert self._prepare
+        try:
+            self._prepare(*self.args)
+        except Exception as error:
+            raise UsageError(f"The race's setup raised {first_line(error)}") from error
+
+    def _variables(self, player: Player) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self.owned(player).items() if tensor.requires_grad}
 
     def _make_trainable(self) -> None:
         tensors = [array for array in self.inputs.arrays.values() if arrays.is_dense_tensor(array)]
@@ -75,19 +136,16 @@ class Stage:
             self._made_trainable = [t.requires_grad_() for t in tensors if calling.holds_measurements(t)]
 
     def owned(self, player: Player) -> dict[str, Any]:
-        """The tensors that it is given or can reach, by name."""
+        """The tensors that it is given or uses, by name."""
         held = {self.inputs.label(n.path): n.value for n in self.inputs.nodes if arrays.is_array(n.value)}
         given = {f"the input's {name}": t for name, t in state.named_tensors(self._given).items()}
         known = {id(tensor) for tensor in (*held.values(), *given.values())}
-        own = {name: t for name, t in state.named_tensors(player.reach).items() if id(t) not in known}
+        own = {name: t for name, t in state.named_tensors(player.uses).items() if id(t) not in known}
         return {name: t for name, t in (held | given | own).items() if isinstance(t, torch.Tensor)}
 
     def weights(self, player: Player) -> list[torch.Tensor]:
         return [
-            p
-            for found in (self._given, player.reach)
-            for module in found.modules
-            for p in module.parameters()
+            p for found in (self._given, player.uses) for module in found.modules for p in module.parameters()
         ]
 
     def memory(self, player: Player) -> list[torch.Tensor]:
@@ -102,7 +160,7 @@ class Stage:
     @property
     def devices(self) -> list[torch.device]:
         found = [tensor.device for tensor in (*self.inputs.tensors, *self.state.snapshot.tensors)]
-        return found + [torch.device("cuda") for player in self.players if player.reach.has_graph]
+        return found + [torch.device("cuda") for player in self.players if player.uses.has_graph]
 
     @property
     def needs_reset(self) -> bool:
@@ -113,10 +171,7 @@ class Stage:
         self.state.reset()
         self.random.restore()
         if self._prepare:
-            try:
-                self._prepare(*self.args)
-            except Exception as error:
-                raise UsageError(f"The race's setup raised {first_line(error)}") from error
+            self._run_setup()
             self._after_setup = RandomState(self._generators)
 
     def reset_if_needed(self) -> None:
@@ -145,7 +200,7 @@ class Stage:
         result, gradients = result if isinstance(result, calling.Differentiated) else (result, {})
         answer = answers.of_result(result)
         answer.is_random = (self._after_setup or self.random).has_moved()
-        answer.hides_effects, answer.inplace = player.reach.has_graph, list(self.inputs.inplace)
+        answer.hides_effects, answer.inplace = player.uses.has_graph, list(self.inputs.inplace)
         self._draws_numbers |= answer.is_random
         changed = self.state.look() | self.inputs.snapshot.changed(self.inputs.written)
         self._add_effects(answer, player, changed, gradients)
@@ -162,7 +217,7 @@ class Stage:
         self, answer: Answer, player: Player, changed: set[int], gradients: dict[str, Any]
     ) -> None:
         owned, trained = self.owned(player) | self._objects() | self.inputs.inplace, False
-        for other in self.players if player.reach.has_graph else ():  # it may work on another's model
+        for other in self.players if player.uses.has_graph else ():  # it may work on another's model
             owned = {name: t for name, t in self.owned(other).items() if _places(t) & changed} | owned
         before = self.state.snapshot.live.keys() | self.inputs.snapshot.live.keys()
         for name, value in owned.items():
@@ -257,15 +312,20 @@ class Stage:
     def in_use(self) -> Iterator[None]:
         """Afterwards the user's models are as they were, whatever ended the race."""
         try:
-            yield
+            with self._keeper.saving_late_optimizers():
+                yield
         except BaseException:
-            with suppress(RuntimeError):  # after a fault on the GPU, nothing can be
-                self._close()
+            self._close_after_an_error()
             raise
         self._close()
 
+    def _close_after_an_error(self) -> None:
+        with suppress(RuntimeError):  # after a fault on the GPU, nothing can be put back
+            self._close()
+
     def _close(self) -> None:
         self._release()
+        self._keeper.restore()
         self.inputs.repair()
         self.inputs.reset()
         self.state.close()

@@ -1,14 +1,14 @@
 """What calls may change beyond their plain inputs: weights, buffers, gradients, optimizers and caches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from slowcase.racing.staging import arrays, trees
-from slowcase.racing.staging.reach import Reach
 from slowcase.racing.staging.snapshot import Snapshot
+from slowcase.racing.staging.uses import Uses
 
 STARTS_AT_ZERO = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)
 
@@ -18,7 +18,7 @@ def _slots(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     return ((name, tensor) for name, tensor in both if not is_lazy(tensor))
 
 
-def named_tensors(found: Reach) -> dict[str, torch.Tensor]:
+def named_tensors(found: Uses) -> dict[str, torch.Tensor]:
     """By names that a copy of the model shares, compiled or not. Buffers that it does not save are caches."""
     named: dict[int, tuple[str, torch.Tensor]] = {}
     taken: set[str] = set()
@@ -37,14 +37,14 @@ def named_tensors(found: Reach) -> dict[str, torch.Tensor]:
 def _trainer_nodes(trainer: Any) -> list[trees.Node]:
     """Its numbers and tensors, and what holds them. Not its hooks."""
     if isinstance(trainer, torch.optim.Optimizer):
-        own = [trees.Node((), trainer.state, False, True), *trees.walk(trainer.param_groups)]
-        return own + list(trees.walk(list(trainer.state.values())))
-    plain = [value for value in vars(trainer).values() if isinstance(value, list | torch.Tensor)]
+        own = [trees.Node((), holder, False, True) for holder in (trainer, trainer.state)]
+        return [*own, *trees.walk(trainer.param_groups), *trees.walk(list(trainer.state.values()))]
+    plain = [value for value in vars(trainer).values() if isinstance(value, list | dict | torch.Tensor)]
     return [trees.Node((), trainer, False, True), *trees.walk(plain)]
 
 
 def _first_state(optimizer: torch.optim.Optimizer) -> Snapshot:
-    """It keeps the tensors of its first step, or each step would allocate and compile anew."""
+    """Keep the tensors of an optimizer's first step, or each step would allocate and compile anew."""
     nodes = list(trees.walk(list(optimizer.state.values())))
     tensors = [node.value for node in nodes if isinstance(node.value, torch.Tensor)]
     if isinstance(optimizer, STARTS_AT_ZERO):
@@ -56,17 +56,19 @@ def _first_state(optimizer: torch.optim.Optimizer) -> Snapshot:
 class State:
     """`nodes` are the inputs'. Everything is put back in the memory that it had, which a CUDA graph needs."""
 
-    def __init__(self, reaches: Sequence[Reach], nodes: Iterable[trees.Node]) -> None:
+    def __init__(
+        self, uses: Sequence[Uses], nodes: Iterable[trees.Node], saved_elsewhere: Container[int] = ()
+    ) -> None:
         nodes = list(nodes)
-        modules = {id(m): m for found in reaches for root in found.modules for m in root.modules()}.values()
-        trainers = {id(t): t for found in reaches for t in found.optimizers}.values()
+        modules = {id(m): m for found in uses for root in found.modules for m in root.modules()}.values()
+        trainers = {id(t): t for found in uses for t in found.optimizers}.values()
         self._modes = [(module, module.training) for module in modules]
         self._slots = [(module, name, tensor) for module in modules for name, tensor in _slots(module)]
         self._fresh = [t for t in trainers if isinstance(t, torch.optim.Optimizer) and not t.state]
         held = [node for node in nodes if node.in_object]
         held += [node for trainer in trainers for node in _trainer_nodes(trainer)]
         values = [tensor for *_, tensor in self._slots] + [
-            t for found in reaches for t in found.tensors.values()
+            t for found in uses for t in found.tensors.values()
         ]
         values += [node.value for node in held if arrays.is_array(node.value)]
         everything = {
@@ -78,7 +80,7 @@ class State:
         self._begun: dict[torch.optim.Optimizer, Snapshot] = {}
         lazy = {id(optimizer.state) for optimizer in self._fresh}
         containers = (node.value for node in held if not node.is_leaf and id(node.value) not in lazy)
-        self.snapshot = Snapshot({id(value): value for value in values}.values(), containers)
+        self.snapshot = Snapshot({id(value): value for value in values}.values(), containers, saved_elsewhere)
         self.written: set[int] = set()
         self.is_changing = False  # whether any call has been seen to change it
 
@@ -120,7 +122,8 @@ class State:
             snapshot.restore(snapshot.live)
 
     def close(self) -> None:
-        self.look()
+        """Put everything back, and leave an optimizer that had made no step without any state."""
+        self.written |= self.snapshot.changed()
         self.reset()
         for optimizer in self._fresh:
             optimizer.state.clear()

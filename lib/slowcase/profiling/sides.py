@@ -1,0 +1,88 @@
+"""Time a step against its remedy, though a remedy's lines change the models and settings that both use."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+from slowcase import timing
+from slowcase.gpu.flags import Flags
+from slowcase.model.measurements import Entry
+from slowcase.profiling.remedies import Function
+from slowcase.racing.contender import Contender
+from slowcase.racing.race import FIRST_WARM_UP, no_inputs
+from slowcase.racing.sampling import Sampler
+from slowcase.racing.staging.stage import Player, Stage
+from slowcase.racing.staging.state import State
+from slowcase.racing.staging.uses import Uses
+
+Returned = TypeVar("Returned")
+
+
+class OwnThread:
+    """Runs calls in one other thread. torch keeps cuDNN's choices for each thread, tuned or not."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1)
+
+    def run(self, call: Callable[[], Returned]) -> Returned:
+        """Make the call there, backward pass and all, with this thread's stream and gradient mode."""
+        has_gradients, stream = torch.is_grad_enabled(), torch.cuda.current_stream()
+
+        def there() -> Returned:
+            torch.cuda.set_stream(stream)
+            with torch.set_grad_enabled(has_gradients), torch.autograd.set_multithreading_enabled(False):
+                return call()
+
+        return self._executor.submit(there).result()
+
+
+class _AllMemory:
+    def __contains__(self, address: object) -> bool:
+        return True
+
+
+class Side:
+    """A step, with the settings and the tensors that its objects hold when this is made.
+
+    Those are what a remedy changes: a weight's layout, say, or where a compiled optimizer keeps its count.
+    The values in the tensors go on training, since they do not change the time.
+    """
+
+    def __init__(self, step: Function, uses: Uses) -> None:
+        self.step = step
+        self._uses = uses
+        self._flags = Flags()
+        self._state = State([uses], [], saved_elsewhere=_AllMemory())
+
+    def enter(self) -> None:
+        """Put this side's settings and tensors in place."""
+        self._flags.restore()
+        self._state.reset()
+
+    def leave(self) -> None:
+        """Let its schedule go on from here, since a changing rate can make a step compile again."""
+        if any(isinstance(one, torch.optim.lr_scheduler.LRScheduler) for one in self._uses.optimizers):
+            self._state = State([self._uses], [], saved_elsewhere=_AllMemory())
+
+
+class _SwitchingClock(timing.WallClock):
+    def __init__(self, sides: dict[Any, Side]) -> None:
+        self._sides = sides  # by contender
+
+    def wall(self, call: timing.Call, reset: timing.Call) -> timing.Wall:
+        wall = super().wall(call, self._sides[call].enter)
+        self._sides[call].leave()
+        return wall
+
+
+def race(sides: dict[str, Side], budget: float) -> dict[str, Entry]:
+    """Time the sides in turn by the wall clock. Switching between them is not timed."""
+    stage = Stage(no_inputs, [])
+    contenders = {Contender(name, Player(side.step, side.step), stage): side for name, side in sides.items()}
+    sampler = Sampler(list(contenders), _SwitchingClock(contenders), reset=lambda: None)
+    least = min(FIRST_WARM_UP, budget)
+    sampler.warm_up(least, most=least + budget)
+    sampler.sample(budget)
+    return {contender.name: contender.entry for contender in contenders}

@@ -1,0 +1,117 @@
+"""What several consecutive steps return and change, small enough to keep for many runs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from slowcase.profiling.remedies import Function
+from slowcase.racing.checking import accuracy, precision
+from slowcase.racing.staging import answers, arrays, state, trees
+from slowcase.racing.staging.uses import Uses
+
+OUTPUT, UPDATE, STATE, SETTING = "output", "update", "state", "setting"  # the kinds of part
+# Primes, so that no row of a tensor lines up with them.
+OUTPUT_SUMS, OTHER_SUMS = 65_521, 2039
+
+
+class Part(NamedTuple):
+    """One tensor or number. A large tensor is cut down to `sums` that keep the distances between tensors."""
+
+    kind: str
+    shape: tuple[int, ...]
+    sums: torch.Tensor
+    not_finite: int  # elements
+    epsilon: float  # of its type
+    start: float = 0  # for an update, the norm of what was updated
+
+
+@dataclass
+class Trajectory:
+    """The parts after some of the steps, by the step's number, from 1, and by name."""
+
+    after: dict[int, dict[str, Part]] = field(default_factory=dict)
+    is_random: bool = False
+
+
+def _part(kind: str, value: Any) -> Part:
+    """Sum the elements into a fixed number of places, with random signs that depend only on the size."""
+    tensor = arrays.values_of(value)
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+    places = min(len(flat), OUTPUT_SUMS if kind == OUTPUT else OTHER_SUMS) or 1
+    sums = torch.zeros(places, dtype=torch.float64, device=flat.device)
+    not_finite, signs = 0, torch.Generator().manual_seed(len(flat))
+    for chunk in flat.split(accuracy.CHUNK // places * places):
+        chunk = chunk.double()
+        not_finite += int(len(chunk) - chunk.isfinite().sum())
+        rows = torch.nn.functional.pad(chunk.nan_to_num(0, 0, 0), (0, -len(chunk) % places)).view(-1, places)
+        row_signs = torch.randint(2, (len(rows), 1), generator=signs, device="cpu").to(rows) * 2 - 1
+        sums += (rows * row_signs).sum(0)
+    return Part(kind, tuple(tensor.shape), sums.cpu(), not_finite, precision.epsilon(tensor))
+
+
+def _numbers(owner: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for node in trees.walk(dict(values)):
+        is_a_number = isinstance(node.value, int | float) and not isinstance(node.value, bool)
+        if is_a_number or isinstance(node.value, torch.Tensor):
+            yield f"the {trees.label(str(node.path[0]), node.path[1:])} of {owner}", node.value
+
+
+def of_trainers(uses: Uses, names: Mapping[int, str]) -> dict[str, Any]:
+    """Return the numbers and tensors in optimizers, schedulers and scalers. `names` are the weights', by id."""
+    parts: dict[str, Any] = {}
+    for trainer in uses.optimizers:
+        if not isinstance(trainer, torch.optim.Optimizer):
+            parts |= _numbers(f"the {type(trainer).__name__}", trainer.state_dict())
+            continue
+        for number, group in enumerate(trainer.param_groups):
+            first = names.get(id(group["params"][0])) if group["params"] else None
+            owner = f"the optimizer's group with {first}" if first else f"the optimizer's group {number}"
+            parts |= _numbers(owner, {key: value for key, value in group.items() if key != "params"})
+        for weight, own in trainer.state.items():
+            parts |= _numbers(names.get(id(weight), "a weight"), own)
+    return parts
+
+
+class Recorder:
+    """Records the steps of a function that `uses` these objects, from the state that they are in now."""
+
+    def __init__(self, uses: Uses, other_arrays: Mapping[str, Any]) -> None:
+        self._uses = uses
+        self._other_arrays = other_arrays
+        self._start = {name: _part(UPDATE, value) for name, value in self._arrays().items()}
+
+    def _arrays(self) -> dict[str, Any]:
+        named = {**self._other_arrays, **state.named_tensors(self._uses)}
+        return {name: value for name, value in named.items() if arrays.is_dense(value)}
+
+    def _parts(self, result: Any) -> dict[str, Part]:
+        parts = {name: _part(OUTPUT, value) for name, value in answers.of_result(result).parts.items()}
+        named = self._arrays()
+        for name, value in named.items():
+            now, start = _part(UPDATE, value), self._start.get(name)
+            if start and start.shape == now.shape:
+                now = now._replace(sums=now.sums - start.sums, start=float(start.sums.norm()))
+            parts[f"the update of {name}"] = now
+            # After an optimizer's step, the gradients are the program's own affair.
+            if not self._uses.optimizers and getattr(value, "requires_grad", False) and value.is_leaf:
+                gradient = torch.zeros_like(value) if value.grad is None else value.grad
+                parts[answers.GRADIENT + name] = _part(STATE, gradient)
+        for name, value in of_trainers(
+            self._uses, {id(value): name for name, value in named.items()}
+        ).items():
+            is_state = isinstance(value, torch.Tensor) and value.numel() > 1
+            parts[name] = _part(STATE if is_state else SETTING, value)
+        return parts
+
+    def record(self, step: Function, taken: int, checked: tuple[int, ...]) -> Trajectory:
+        """Go on from `taken` steps to the last of the `checked` ones, and record each of those."""
+        trajectory = Trajectory()
+        for number in range(taken + 1, checked[-1] + 1):
+            result = step()
+            if number in checked:
+                with torch.no_grad():
+                    trajectory.after[number] = self._parts(result)
+            del result
+        return trajectory

@@ -9,6 +9,11 @@ dependencies:
   - triton>=3.6
   - cuda-bindings>=12.9
   - cupy>=14
+  - cuda-cupti-dev  # the tracer's headers
+  - cuda-cudart-dev
+  - c-compiler
+  - cxx-compiler  # for the native launcher
+  - psutil>=5.9
   - jupyterlab>=4
   - ipywidgets>=8
   - papermill>=2.7

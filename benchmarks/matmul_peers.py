@@ -91,7 +91,7 @@ def seconds_for(graph: torch.cuda.CUDAGraph, replays: int) -> float:
 def turn_of(product: Product, dtype: str, a: torch.Tensor, b: torch.Tensor) -> Callable[[], float]:
     """Gives the microseconds a call. In a CUDA graph, which leaves the host out."""
     graph, calls = torch.cuda.CUDAGraph(), max(1, min(100, 2**40 // (len(a) * b.numel())))
-    for _ in range(3):  # so that no plan is put off
+    for _ in range(3):  # warms up
         product(a, b)
     with torch.cuda.graph(graph):
         for _ in range(calls):

@@ -141,3 +141,97 @@ def test_babelstreams_rounded_times_raise_no_alarm_and_hide_none(runs, compare):
     old = printed(3_580_000, "0.00007")
     assert "1 same" in compare(old, printed(3_578_000, "0.00008"))[1]
     assert compare(printed(4_100_000, "0.00007"), old)[0] == 1
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        "train_samples_per_second",
+        "throughput_tok_s",
+        "tokens/ms",
+        "ops/ms",
+        "elements per us",
+        "mine (images/sec)",
+        "tokensPerSecond",
+        "QPS",
+    ],
+)
+def test_half_the_throughput_is_a_regression_and_twice_is_not(rate, compare):
+    fast, slow = (f"batch,{rate}\n1,{one}\n8,{7 * one}\n" for one in (100.5, 50.5))
+    assert (compare(fast, slow)[0], compare(slow, fast)[0]) == (1, 0)
+    assert "2 faster" in compare(slow, fast)[1]
+    fast, slow = (f"batch,step (ms),{rate}\n1,3.5,{one}\n8,9.5,{7 * one}\n" for one in (100.5, 50.5))
+    assert (compare(fast, slow)[0], compare(slow, fast)[0]) == (1, 0)
+
+
+@pytest.mark.parametrize("name", ["tok_s", "steps_sec", "torch/ms", "throughput (ms)", "ops_ms"])
+def test_a_column_that_could_be_a_time_or_a_rate_decides_nothing(name, compare):
+    old, new = (f"batch,{name}\n1,{one}\n8,{7 * one}\n" for one in (100.5, 50.5))
+    assert compare(old, new)[0] == compare(new, old)[0] == 2
+
+
+@pytest.mark.parametrize("name", ["time/ms", "step_s", "ms_per_token", "time per step (s)", "speed (ms)"])
+def test_a_time_is_still_a_time(name, compare):
+    old, new = (f"batch,{name}\n1,{one}\n8,{7 * one}\n" for one in (50.5, 100.5))
+    assert (compare(old, new)[0], compare(new, old)[0]) == (1, 0)
+
+
+NSYS = "Time (%),Total Time (ns),Instances,Avg (ns),Name\n"
+TRACE = "Kernel_Name,Start_Timestamp,End_Timestamp\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (
+            "model,forward (ms),total (ms)\nbert,1.5,4.5\n",
+            "model,forward (ms),total (ms)\nbert,1.5,14.5\n",
+            "slower",
+        ),
+        (
+            NSYS + "100,1000000,100,10000,gemm\n",
+            NSYS + "100,10000000,1000,10000,gemm\n",
+            "10 times the launches",
+        ),
+        (NSYS + "100,1000,1,1000,a\n", NSYS + "10,1000,1,1000,a\n90,9000,1,9000,b\n", "new kernels"),
+        (TRACE + "k,100,200\n", TRACE + "k,100,200\nk,300,400\nk,500,600\n", "3 times the launches"),
+        (
+            "kernel,calls,mean (us)\nqr,10,5.5\n",
+            "kernel,calls,mean (us)\nqr,40,5.5\n",
+            "4 times the launches",
+        ),
+        (
+            "N,mine (ms),mine (GB/s)\n64,1.5,900.5\n",
+            "N,mine (ms),mine (GB/s)\n64,1.5,300.5\n",
+            "(GB/s) is 0.334",
+        ),
+    ],
+)
+def test_a_regression_that_the_main_time_hides_fails_the_gate(old, new, said, compare):
+    status, printed = compare(old, new)
+    assert status == 1 and said in printed
+    assert compare(old, old)[1].endswith("No regression, at a threshold of 5%.\n")
+
+
+def test_what_is_not_judged_and_has_changed_is_unsettled(compare):
+    old, new = (f"N,median (ms),p99 (ms)\n64,1.5,{tail}\n" for tail in (2.5, 9.5))
+    status, printed = compare(old, new)
+    assert (status, printed.splitlines()[-1]) == (
+        0,
+        "Unsettled: 1 with a change in p99 (ms), which is not judged.",
+    )
+
+
+def test_an_interval_that_includes_a_regression_is_unsettled(compare):
+    old, new = (
+        TRACE + "".join(f"k,100,{100 + ns}\n" for ns in times) for times in ([50, 100, 200], [51, 102, 204])
+    )
+    assert compare(old, new)[1].splitlines()[-1].startswith("Unsettled: 1 inconclusive")
+
+
+def test_rocprof_computes_count_is_of_launches(read):
+    text = (
+        'Kernel_Name,Count,Sum(ns),Mean(ns),Median(ns),Pct\n"gemm<1, 2>",150,4500000.5,30000.5,29000.5,83.5\n'
+    )
+    row = read(text).table.iloc[0]
+    assert (row.contender, row.rounds, row.time_us) == ("gemm<1, 2>", 150, pytest.approx(30.0005))

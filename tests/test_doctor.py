@@ -10,7 +10,7 @@ import slowcase as sc
 from slowcase.assembly import nvidia
 from slowcase.cli import main
 from slowcase.errors import MissingTool, TraceLost, UsageError
-from slowcase.gpu import cards, tracer
+from slowcase.gpu import cards, devices, tracer
 from slowcase.lab import abilities, doctor
 from slowcase.profiling.watching import Watch
 from slowcase_kernels.common import compiler
@@ -82,11 +82,14 @@ def test_resuming_asks_again_after_a_replay_for_want_of_something(tmp_path, monk
     assert "the notebook needs CuPy to run live; torch sees no GPU" in capsys.readouterr().err
 
 
-def test_a_script_on_a_gpu_that_cannot_be_traced_is_refused_in_a_line(tmp_path, capfd):
+def test_a_script_that_cannot_be_traced_is_refused_in_a_line_and_not_cut_short(tmp_path, capfd):
     script = tmp_path / "a.py"
-    script.write_text("from slowcase.errors import TraceLost\nraise TraceLost('no CUPTI')")
-    assert main(["profile", str(script), "--csv"]) == 2
-    assert capfd.readouterr().err.endswith("slowcase: a.py cannot be profiled: no CUPTI.\n")
+    loop = "with torch.autograd.profiler.profile():\n    for _ in range(9): torch.ones(3)"
+    script.write_text(f"import torch\n{loop}\nprint('it ran to its end')")
+    assert main(["profile", str(script), "--csv", "--keep-writes"]) == 2
+    said = capfd.readouterr().err
+    assert said.endswith("slowcase: a.py cannot be profiled: another profiler is running.\n")
+    assert "it ran to its end" in said
 
 
 def test_a_card_that_torch_cannot_use_is_named(monkeypatch):
@@ -119,9 +122,10 @@ def test_cuobjdumps_own_complaint_is_shown(tmp_path, monkeypatch):
 def test_a_gpu_that_cannot_be_traced_is_not_profiled_as_a_cpu(monkeypatch):
     record = tracer.recording
     monkeypatch.setattr(tracer, "recording", lambda gpu, **options: record(False, **options))
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
     monkeypatch.setattr(torch.cuda, "_sleep", lambda ticks: None)
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(devices, "in_use", lambda: [0])
+    monkeypatch.setattr(devices, "fullest", lambda: None)
     with pytest.raises(TraceLost, match="sees no kernels"), Watch().timed():
         torch.ones(3).sum()
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import triton
 
-from slowcase.assembly import binaries, instrumenting, mix, nvidia, patterns
+from slowcase.assembly import binaries, instrumenting, mix, nvidia, patterns, ptx
 from slowcase.assembly.instrumenting import Copy, Site
 
 PTXAS = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
@@ -121,3 +121,9 @@ def test_only_an_address_that_blocks_share_is_hot_for_the_whole_grid(address, ho
 def test_a_generic_address_counts_for_the_memory_that_it_is_in():
     counts = counted(Site(1, "load", "", 4), lambda block, lane: instrumenting.IS_SHARED | 8 * lane)
     assert counts == {"shared_passes": 3200, "shared_conflicts": 3200}
+
+
+@pytest.mark.parametrize("attribute", ["", ".attribute(.managed) ", ".attribute(.unified(19, 95)) "])
+def test_a_managed_variable_is_copied_like_any_other(attribute):
+    declared = ptx.VARIABLE.findall(f".global {attribute}.align 8 .u64 table;\n.const .u32 size = 4;")
+    assert [name for _, name, _ in declared] == ["table", "size"]

@@ -174,23 +174,22 @@ def test_products_and_their_gradients(gpu, m, n, k):
     assert torch.equal(matmul(x[0].detach(), weight.detach().T, out=out), x[0] @ weight.T)
 
 
-def test_a_stream_of_new_shapes_goes_to_torch_until_one_comes_back(gpu, monkeypatch):
+def test_a_stream_of_new_shapes_to_join_goes_to_torch_until_one_comes_back(gpu, monkeypatch):
+    monkeypatch.setattr(calls, "CALM_SECONDS", 1e6)
+    for rows in range(1, 30):
+        cat([whole(rows, 8)] * 2)
+    assert len(gpu.launched) == 1
+    for _ in range(3):
+        cat([whole(50, 8)] * 2)
+    assert len(gpu.launched) == 2
+
+
+def test_a_matmul_is_ours_from_its_first_call_however_fast_new_shapes_come(gpu, monkeypatch):
     monkeypatch.setattr(calls, "CALM_SECONDS", 1e6)
     weight = whole(8, 8)
-    for call in (lambda x: cat([x, x]), lambda x: matmul(x, weight)):
-        gpu.launched.clear()
-        for rows in range(1, 30):
-            call(whole(rows, 8))
-        assert len(gpu.launched) == 1
-        for _ in range(3):
-            call(whole(50, 8))
-        assert len(gpu.launched) == 2
-    torch.use_deterministic_algorithms(True)
-    try:
-        matmul(whole(60, 8), weight)
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert len(gpu.launched) == 3
+    for rows in range(1, 10):
+        matmul(whole(rows, 8), weight), linear(whole(rows, 8), weight)
+    assert len(gpu.launched) == 18
 
 
 def test_the_time_spent_compiling_is_no_pause_in_a_stream_of_new_shapes(gpu, monkeypatch):
@@ -198,8 +197,8 @@ def test_the_time_spent_compiling_is_no_pause_in_a_stream_of_new_shapes(gpu, mon
     monkeypatch.setattr(runtime.Kernel, "loaded", lambda *given: compiled.add(given[0]) or load(*given))
     monkeypatch.setattr(calls, "time", SimpleNamespace(monotonic=lambda: 10 * len(compiled)))
     monkeypatch.setattr(calls, "CALM_SECONDS", 1)
-    for rows in (16, 200, 900):
-        matmul(whole(rows, 8), whole(8, 8))
+    for columns in (8, 3, 5):
+        cat([whole(16, columns)] * 2, 1)
     assert (len(compiled), len(gpu.launched)) == (1, 1)
 
 

@@ -13,7 +13,7 @@ import transform_cases
 from torch import nn
 
 from slowcase_kernels import patch, patching
-from slowcase_kernels.common import native
+from slowcase_kernels.common import calls, native
 
 pytestmark = pytest.mark.slow
 emulated = pytest.mark.parametrize("gpu", ["native"], indirect=True)
@@ -54,7 +54,7 @@ def test_arithmetic_and_copies_give_torchs_bits_strides_and_errors(gpu):
                 tensor
             )
 
-        calls = [
+        forms = [
             lambda a=a, b=b, name=name: getattr(torch, name)(a, b),
             lambda a=a, b=b, name=name: getattr(like(a), name + "_")(b),
             lambda a=a, b=b, name=name: getattr(torch, name)(a, b, out=like(a + b)),
@@ -62,7 +62,7 @@ def test_arithmetic_and_copies_give_torchs_bits_strides_and_errors(gpu):
             lambda a=a, b=b: (-a).to(b.dtype).contiguous(),
             lambda a=a: a * 0.25 - 3,
         ]
-        taken |= agree(calls[seed % len(calls)]).keys()
+        taken |= agree(forms[seed % len(forms)]).keys()
     assert taken == {"add", "sub", "mul", "div", "neg", "copy"}
 
 
@@ -120,6 +120,33 @@ def test_odd_products_are_taken_backwards_too_unless_they_are_to_be_left_alone(g
         assert not {"mm", "addmm"} & {*agree(step), *patched.taken}
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@emulated
+def test_a_matmul_is_ours_in_every_call_whatever_the_clock_says(gpu, monkeypatch):
+    monkeypatch.setattr(calls, "CALM_SECONDS", 1e6)
+    weight, bias = torch.ones(200, 61).half(), torch.ones(61).half()
+    with patch() as patched:
+        for rows in [*range(16, 24)] * 2:
+            x = torch.ones(rows, 200).half()
+            assert (x @ weight).min() == 200 and torch.addmm(bias, x, weight).max() == 201
+    assert (patched.taken["mm"], patched.taken["addmm"]) == (16, 16)
+
+
+@emulated
+def test_matmuls_that_do_not_fit_together_raise_torchs_errors(gpu):
+    x, weight = torch.ones(32, 200).half(), torch.ones(200, 61).half()
+    for call in [
+        lambda: torch.mm(x, weight[1:]),
+        lambda: torch.mm(x, weight[None]),
+        lambda: torch.mm(x, weight[:, 0]),
+        lambda: torch.mm(x, weight.bfloat16()),
+        lambda: torch.mm(x, weight, out=torch.empty(32, 61)),
+        lambda: torch.addmm(weight[0, 1:], x, weight),
+        lambda: torch.addmm(weight[:32], x, weight),
+        lambda: torch.mm(x, weight, out=torch.empty(0).half()),
+    ]:
+        assert agree(call).keys() <= {"copy"}
 
 
 @emulated

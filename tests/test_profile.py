@@ -1,6 +1,8 @@
-"""Live profiles of functions and scripts, on the CPU."""
+"""Live profiles of functions, on the CPU."""
 
 import copy
+import os
+import subprocess
 import sys
 import time
 from dataclasses import replace
@@ -12,14 +14,12 @@ import torch
 from torch import nn
 
 import slowcase as sc
-from slowcase import cli
+from slowcase import cli, timing
 from slowcase.errors import UsageError
-from slowcase.gpu import torch_internals
-from slowcase.model.stats import Interval
+from slowcase.gpu import ceilings, contention, devices, torch_internals
 from slowcase.model.step import Step
-from slowcase.profiling import steps, verifying, watching
+from slowcase.profiling import steps, watching
 from slowcase.profiling.pace import Pace
-from slowcase.profiling.remedies import Remedy
 from slowcase.profiling.result import Profile
 
 
@@ -148,52 +148,6 @@ def test_a_step_that_evaluates_is_not_taken_for_the_usual_one():
     assert loop.usual_watch() is loop.watches[0]
 
 
-def test_verify_checks_each_remedy_and_says_why_one_fails(training):
-    more = {"wrapper": lambda step: step, "wrong": lambda: -training(), "raises": lambda: 1 / 0}
-    found = sc.profile(training).verify(
-        more, only=["channels-last", "bf16 autocast", "CUDA graph"], budget=0.01
-    )
-    table = found.table.set_index("remedy")
-    assert dict(table.status[[*more, "channels-last"]]) == {
-        "wrapper": "ok",
-        "wrong": "wrong",
-        "raises": "failed",
-        "channels-last": "ok",
-    }
-    assert "ZeroDivisionError" in table.reason["raises"]
-    assert "torch.channels_last" in table.lines["channels-last"]
-    assert (table.lowers_precision["bf16 autocast"], 0 < table.error["bf16 autocast"] < 0.1) == (True, True)
-    assert "does not apply" in table.reason["CUDA graph"]
-    assert "With less precision" in repr(found)
-
-
-def test_verify_combines_the_remedies_that_help():
-    naps = {"a": 0.02, "b": 0.02}
-
-    def step():
-        time.sleep(sum(naps.values()))
-        return torch.ones(3) * 2
-
-    def without(name):
-        def call(step):
-            naps[name] = 0
-            try:
-                return step()
-            finally:
-                naps[name] = 0.02
-
-        return lambda step: lambda: call(step)
-
-    found = sc.profile(step).verify({name: without(name) for name in naps}, only=[], budget=1)
-    assert found.best.remedy == "a + b"  # the budget buys enough rounds to outvote a stall
-
-
-def test_a_remedy_that_stalled_once_is_still_tried_with_the_others():
-    a, b, idle = (Remedy(name, None, "") for name in ("a", "b", "idle"))
-    tried = [(a, Interval(2, 1.9, 2.1)), (b, Interval(2, 0.6, 2.1)), (idle, Interval(1.05, 0.6, 1.1))]
-    assert verifying._combinations(tried) == [[a, b]]
-
-
 def test_a_case_has_the_real_arguments_and_runs(tmp_path):
     x = torch.randn(1 << 20)[3:]
 
@@ -217,75 +171,69 @@ def test_bad_subjects_are_refused(subject, words):
         sc.profile(subject)
 
 
-TRAINING = """import pathlib, sys, time, torch
-model = torch.nn.Linear(8, 8)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-for epoch in range(2):
-    for batch in range(4):
-        time.sleep(0.05)
-        model(torch.ones(8)).sum().backward()
-        optimizer.step()
-print("the script's own output")
-with pathlib.Path(__file__).with_name("runs").open("a") as file:
-    print(__name__, sys.argv[1:], file=file)
-"""
-INFERENCE = """import time, torch
-weights = []
-for _ in range(9):
-    weights.append(torch.randn(8, 8))
-turns = 0
-while (turns := turns + 1) < 9:
-    time.sleep(0.05)
-    for weight in weights:
-        weight @ weight
-"""
-STARVED = """import time, torch
-def load(items):
-    time.sleep(0.2)
-    return torch.ones(8)
-model = torch.nn.Linear(8, 8)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-for x in torch.utils.data.DataLoader(range(60), num_workers=4, collate_fn=load):
-    model(x).sum().backward()
-    optimizer.step()
-"""
-
-
-def test_a_script_runs_once_with_its_arguments(tmp_path, capfd):
-    (script := tmp_path / "train.py").write_text(TRAINING)
-    assert cli.main(["profile", str(script), "--lr", "3", "--csv", "--", "--out", "x"]) == 0
-    assert (tmp_path / "runs").read_text() == "__main__ ['--lr', '3', '--out', 'x']\n"
-    printed = capfd.readouterr()
-    assert printed.out.startswith("kernel,count,total_us")
-    assert ("aten::addmm,1," in printed.out, "own output" in printed.err) == (True, True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("source", "step", "where"),
-    [
-        (TRAINING, "optimizer.step()", "s.py:6"),
-        (INFERENCE, "loop at line 6", "s.py:7"),
-        (STARVED, "optimizer.step()", "s.py:7"),
-    ],
-    ids=["training", "inference", "starved"],
-)
-def test_a_scripts_steady_steps_are_found(source, step, where, tmp_path):
-    (script := tmp_path / "s.py").write_text(source)
-    profile = sc.profile(script)
-    assert (profile.findings[0].kind, profile.findings[0].where) == ("host code", where)
-    assert step in profile.notes[0]
-    assert profile.startup_us > 0
-
-
-@pytest.mark.slow
-def test_a_script_with_no_loop_is_profiled_whole_and_one_that_fails_is_not(tmp_path):
-    (script := tmp_path / "s.py").write_text("import sys, torch\ntorch.ones(9).cumsum(0)\nsys.exit()")
-    profile = sc.profile(script)
-    assert ("ran twice" in profile.notes[0], "aten::cumsum" in set(profile.operators.operator)) == (
-        True,
-        True,
+def test_pauses_on_a_busy_machine_are_blamed_on_no_operator(monkeypatch):
+    waited = {"thread": 0}
+    monkeypatch.setattr(contention, "_waits_by_thread", lambda: dict(waited))
+    x, paused = (
+        torch.ones(16),
+        torch.library.custom_op("tests::paused", mutates_args=(), schema="(Tensor x) -> Tensor"),
     )
-    script.write_text("raise SystemExit(3)")
-    with pytest.raises(UsageError, match="status 3"):
-        sc.profile(script)
+
+    @paused
+    def put_aside(x):
+        start = time.perf_counter_ns()
+        time.sleep(0.005)
+        waited["thread"] += time.perf_counter_ns() - start
+        return x.clone()
+
+    def step():
+        time.sleep(0.01)
+        waited["thread"] += 10_000_000
+        return put_aside(x)
+
+    profile = sc.profile(step)
+    assert "the machine is busy" in profile.answer and profile.findings == []
+
+
+def test_a_ceiling_that_was_measured_on_a_busy_machine_is_not_kept(monkeypatch):
+    monkeypatch.setattr(ceilings, "_rates", {})
+    with monkeypatch.context() as busy:
+        busy.setattr(contention, "_waits_by_thread", lambda: {"thread": time.perf_counter_ns()})
+        assert "busy machine" in ceilings.measure(False, [], False).origin
+    monkeypatch.setattr(contention, "_waits_by_thread", dict)
+    assert ceilings.measure(False, [], False).origin == "measured"
+
+
+def test_the_scheduler_shows_when_another_process_takes_the_core():
+    core = min(os.sched_getaffinity(0))
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {core})
+    try:
+        with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as hog:
+            with contention.counting_pauses() as pauses:
+                start = time.thread_time()
+                while time.thread_time() < start + 0.1:
+                    pass
+            hog.kill()
+    finally:
+        os.sched_setaffinity(0, before)
+    assert pauses.is_busy
+
+
+def test_measuring_a_ceiling_leaves_an_inherited_precision_inherited(monkeypatch):
+    monkeypatch.setattr(ceilings, "_rates", {})
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    ceilings.measure(False, ["float32"], False)
+    torch.backends.fp32_precision = "ieee"
+    assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+
+
+def test_every_gpu_in_use_is_waited_for_and_no_other(monkeypatch):
+    waited = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "synchronize", waited.append)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: {1: 10, 3: 900}[device])
+    monkeypatch.setattr(torch_internals, "has_context", lambda device: device in (1, 3))
+    timing.WallClock().synchronize()
+    assert (waited, devices.fullest()) == ([1, 3], 3)

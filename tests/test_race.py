@@ -65,12 +65,12 @@ def by_address():
 
 def goes_bad():
     calls = itertools.count()
-    return lambda x: -x if next(calls) < 4 else x.clone()
+    return lambda x: -x if next(calls) < 5 else x.clone()
 
 
 def breaks_later():
     calls = itertools.count()
-    return lambda x: -x * (1 // (next(calls) < 4))
+    return lambda x: -x * (1 // (next(calls) < 5))
 
 
 def leaves_one_unwritten():

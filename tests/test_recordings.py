@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 from nbclient import NotebookClient
 from small_notebooks import notebook, page, rows
 
@@ -175,6 +176,38 @@ def test_an_edit_that_is_not_saved_yet_counts_in_jupyter(typed, source, shown, b
         NotebookClient(session, allow_errors=True).execute(cwd=Path.cwd(), stdout=log)
     assert "stale" not in str(session.cells[:-1])
     assert shown in str(session.cells[-1].outputs)
+
+
+def by_hand(book, *cells):
+    """Run these in one kernel, after the parameters, and return what each shows."""
+    session = nbformat.read(book, 4)
+    session.cells[1].source += "\nsource = 'x'"
+    session.cells[2:] = [nbformat.v4.new_code_cell(code) for code in cells]
+    with open("log", "w") as log:
+        NotebookClient(session, allow_errors=True).execute(cwd=Path.cwd(), stdout=log)
+    return [str(cell.outputs) for cell in session.cells[2:]]
+
+
+@pytest.mark.parametrize("line", ["model.append(", 'contenders["entry"] =', "torch.set_default_dtype("])
+def test_a_line_that_is_commented_out_counts_before_it_is_saved(line, book):
+    saved = [cell.source for cell in nbformat.read(book, 4).cells[2:]]
+    edited = [source.replace(f"\n{line}", f"\n# {line}") for source in saved]
+    assert "stale: notebook changed" in "".join(by_hand(book, *edited))
+    if not line.startswith("torch"):  # a setting stays in force, so then nothing has changed
+        shown = by_hand(book, *saved, *edited)
+        assert "stale" not in "".join(shown[: len(saved)]) and "stale" in "".join(shown[len(saved) :])
+
+
+def test_running_cells_again_or_looking_at_a_result_is_no_edit(book):
+    saved = [cell.source for cell in nbformat.read(book, 4).cells[2:]]
+    shown = "".join(by_hand(book, *saved, CELLS[2], "result.table", "result.summary()", CELLS[2], *saved))
+    assert "Replayed" in shown and "stale" not in shown and "Error" not in shown
+
+
+def test_an_earlier_lab_shows_nothing_once_a_new_one_has_failed(book):
+    saved = [cell.source for cell in nbformat.read(book, 4).cells[2:]]
+    shown = by_hand(book, *saved, "lab = sc.Lab('mine', 'live', needs='nvidia')", CELLS[2])
+    assert torch.cuda.is_available() or "This lab is from an earlier run" in shown[-1]
 
 
 def test_measurements_with_one_key_keep_their_own_results_and_all_labs_are_recorded():

@@ -2,7 +2,7 @@
 
 import runpy
 import sys
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 
 import pytest
@@ -44,3 +44,19 @@ def test_a_library_may_sum_slices_of_k_in_the_results_type(dtype):
         budget=0.01,
     )
     assert list(result.table.status) == ["ok"]
+
+
+@pytest.mark.parametrize(
+    ("exact", "rewritten"),
+    [
+        (torch.tanh, lambda x: 2 * (2 * x).sigmoid() - 1),
+        (torch.nn.functional.gelu, lambda x: x * 0.5 * (1 + (x * 0.5**0.5).erf())),
+    ],
+    ids=["tanh", "gelu"],
+)
+def test_a_rewrite_that_cancels_is_honest_and_one_that_is_a_little_off_is_not(exact, rewritten):
+    contenders = {"exact": exact, "rewritten": rewritten, "off": lambda x: rewritten(x) + 2e-5}
+    for size in (999,) * 8 + (100_000,):
+        inputs = partial(torch.randn, size, requires_grad=True)
+        table = sc.race(contenders, lambda inputs=inputs: inputs(), backward=True, budget=0.001).table
+        assert list(table.status) == ["ok", "ok", "wrong"]

@@ -190,7 +190,7 @@ def test_a_fatal_case_is_marked_failed_and_the_rest_go_on(trouble, reason):
     assert not Path("data").exists()
     Path("mended").touch()
     assert main(["run", book, "--resume"]) == 0
-    assert lines("measured") == ["1 1", "1 2", "1 3", "1 2"]
+    assert lines("measured") == ["1 1", "1 3", "1 2"]  # the fatal call came before the case was noted
 
 
 def test_a_fatal_probe_fails_the_notebook():

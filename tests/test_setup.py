@@ -111,3 +111,15 @@ def test_an_environment_that_another_python_made_gets_this_one(tmp_path, monkeyp
     script["set_up"]("run", slurm=False)
     version = subprocess.check_output([tmp_path / "bin/python", "-c", "import sys; print(sys.version)"])
     assert version.decode().strip() == sys.version
+
+
+def test_a_python_that_the_pins_do_not_cover_moves_to_an_older_one_or_says_so(tmp_path, monkeypatch):
+    monkeypatch.setitem(script["has_pins"].__globals__, "PINNED_FOR", ("3.9", "3.8"))
+    assert not any("==" in item for item in script["requirements"]("run", None, set()))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SystemExit, match=r"only with Python 3\.8 to 3\.9"):
+        script["move_to_a_pinned_python"](["run"])
+    (tmp_path / "python3.8").symlink_to(sys.executable)
+    monkeypatch.setattr(script["os"], "execv", lambda python, arguments: sys.exit(" ".join(arguments)))
+    with pytest.raises(SystemExit, match=r"python3\.8 .*slowcase run"):
+        script["move_to_a_pinned_python"](["run"])

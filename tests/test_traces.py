@@ -16,7 +16,7 @@ from slowcase.errors import UsageError
 from slowcase.explaining import rules
 from slowcase.explaining.steps.places import Places
 from slowcase.explaining.steps.summary import summarize
-from slowcase.model import chrome
+from slowcase.model import chrome, datasheets
 from slowcase.reading import traces
 
 BIG = [8192, 8192]
@@ -316,3 +316,96 @@ def test_compare_goes_step_for_step(tmp_path, capsys):
     assert cli.main(["compare", trace(3, 200), trace(12, 200)]) == 0
     assert capsys.readouterr().out.splitlines()[1].split() == ["aten::mm", "1", "1", "200", "200", "0", "1"]
     assert cli.main(["compare", trace(12, 200), trace(3, 300)]) == 1
+
+
+def idle_of(program, tmp_path):
+    return {
+        reason: us for reason, us in sc.profile(program.write(tmp_path / "t.json")).idle.items() if us > 100
+    }
+
+
+def test_a_free_in_stream_order_is_no_wait(tmp_path):
+    idle = {}
+    for call in ("cudaFreeAsync", "cudaEventRecord"):
+        program = Program()
+        for _ in range(5):
+            program.launch(2000)
+            program.call(call)
+            program.now += 4000
+        idle[call] = idle_of(program, tmp_path)
+    assert idle["cudaFreeAsync"] == pytest.approx(idle["cudaEventRecord"], rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["Memcpy HtoD (Pinned -> Device)", "Memcpy DtoH (Device -> Pinned)"])
+def test_a_copy_without_async_is_a_wait_even_from_pinned_memory(name, tmp_path):
+    program = Program()
+    for _ in range(30):
+        program.launch(300)
+        start = program.now
+        program.launch(2, name, "gpu_memcpy", "cudaMemcpy", bytes=1 << 20)
+        program.events[-2]["dur"] = program.free - start
+        program.now = program.free + 60
+    assert list(idle_of(program, tmp_path)) == ["synchronization"]
+
+
+def test_another_threads_wait_for_another_gpu_is_not_this_ones(tmp_path):
+    program = Program()
+    for number in range(5):
+        program.launch(1000)
+        other = {
+            "ph": "X",
+            "pid": 1,
+            "tid": 2,
+            "ts": program.now,
+            "args": {"correlation": 900 + number, "device": 1},
+        }
+        program.events.append(other | {"cat": "cuda_runtime", "name": "cudaLaunchKernel", "dur": 3})
+        program.events.append(other | {"cat": "kernel", "name": "other", "dur": 500})
+        program.events.append(
+            other | {"cat": "cuda_runtime", "name": "cudaStreamSynchronize", "dur": 6990, "args": {}}
+        )
+        program.now += 7000
+    assert list(idle_of(program, tmp_path)) == ["host code"]
+
+
+def test_no_matmul_is_held_to_more_than_amds_own_best():
+    rates = datasheets.ceilings("AMD Instinct MI300X").tflops
+    assert (rates["float16"], rates["bfloat16"]) == (654, 708)
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "last_line"),
+    [
+        (lambda program: None, 0, "No regression"),
+        (
+            lambda program: [program.call("cudaLaunchKernel") for _ in range(20)],
+            1,
+            "Lost: the new trace lacks",
+        ),
+        (lambda program: setattr(program, "now", program.now + 9000), 0, "Unsettled: wall time is"),
+    ],
+)
+def test_compare_passes_no_trace_that_has_lost_records_or_grown_longer(
+    change, status, last_line, tmp_path, capsys
+):
+    for name, changes in (("old", lambda program: None), ("new", change)):
+        program = Program()
+        for _ in range(9):
+            program.product()
+        changes(program)
+        program.product()
+        program.write(tmp_path / name)
+    assert cli.main(["compare", str(tmp_path / "old"), str(tmp_path / "new")]) == status
+    assert capsys.readouterr().out.splitlines()[-1].startswith(last_line)
+
+
+def test_a_second_profile_keeps_the_first_and_says_how_to_compare_them(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for products in (2, 9):
+        program = Program()
+        for _ in range(products):
+            program.product()
+        assert cli.main(["profile", str(program.write(tmp_path / "t.json"))]) == 0
+    line = capsys.readouterr().out.partition("To compare them: slowcase ")[2].splitlines()[0]
+    assert cli.main(line.split()) == 1
+    assert "UTC" in (tmp_path / "reports/t-profile.html").read_text()

@@ -86,12 +86,43 @@ def test_a_slower_kernel_fails_the_gate_and_is_explained_though_the_wall_clock_m
     [
         ("true", "since B ran no kernel"),
         ("REFUSE=1 ./program k 9 1", "CUPTI refused to trace it"),
-        ("./program k 9 1 abrupt", "ended without its exit handlers"),
+        ("./program k 9 1; ./program k 9 1 killed; true", "killed or crashed"),
+        ("UNTIMED=1 ./program k 9 10", "could not collect the times"),
+        (
+            "./program k 9 1; echo >> runs; test $(wc -l < runs) != 5 || ./program k 9 1 killed; true",
+            "killed",
+        ),
     ],
 )
 def test_a_program_with_no_whole_trace_is_timed_by_the_wall_clock_alone(program, line, note):
     found = Versus(measure([f"{program} k 9 1", line]))
     assert note in repr(found) and found.times[""].tolist() == ["wall time"] and not found.explain()
+
+
+@pytest.mark.parametrize("ending", ["_exit", "terminated"])
+def test_a_worker_that_ends_without_its_exit_handlers_is_timed_too(program, ending):
+    a, b = (f"{program} main 100 20; {program} worker {us} 20 {ending}; true" for us in (1000, 7000))
+    times = Versus(measure([a, b])).times.set_index("")
+    assert times.loc["kernel time", "verdict"] == "REGRESSION: slower"
+    assert times.loc["kernel time", "ratio"] == pytest.approx(7, rel=0.15)
+
+
+def test_a_traced_program_still_dies_of_sigterm(program):
+    with pytest.raises(commands.Failed, match="killed by signal 15"):
+        commands.Command(f"exec {program} k 9 1 terminated", 60).traced()
+
+
+def test_a_copy_between_gpus_is_work(program):
+    last = commands.Command(f"PEER=1 {program} k 9 1", 60).traced().traced.trace.activities[-1]
+    assert (last.name, last.bytes, last.end - last.start) == ("Memcpy PtoP (Device -> Device)", 4096, 9000)
+
+
+def test_a_profiled_command_leaves_the_files_as_they_were_however_often_it_runs(program):
+    line = f"echo ran >> log; {program} k 7000 3"
+    assert cli.main(["profile", "--csv", "--", line]) == 0
+    assert not Path("log").exists()
+    assert cli.main(["profile", "--csv", "--keep-writes", "--", line]) == 0
+    assert Path("log").read_text() == "ran\n"
 
 
 def test_with_no_cupti_it_says_so(program, monkeypatch):
@@ -133,7 +164,7 @@ def test_the_slower_new_command_is_a_regression_and_the_faster_is_not(capsys):
 )
 def test_a_command_that_fails_is_never_the_faster(line, said, capsys):
     assert cli.main(["versus", "sleep 0.01", line, "--timeout", "1"]) == 1
-    printed = capsys.readouterr().out
+    printed = "".join(capsys.readouterr())
     assert said in printed and "faster" not in printed and not sleepers()
     assert cli.main(["compare", "reports/versus-a.json", "reports/versus-b.json"]) == 1
     assert cli.main(["versus", line, "true", "--timeout", "1"]) == 2
@@ -173,12 +204,39 @@ def test_an_output_that_cannot_be_compared_passes_nothing(line, said, capsys):
     assert said in "".join(capsys.readouterr())
 
 
-def test_secrets_and_markup_in_a_command_do_not_reach_the_files():
-    line = "HF_TOKEN=hunter2 true --api-key 'hunter2' https://me:hunter2@example.org '<script>'"
-    cli.main(["versus", line, "true"])
-    written = "".join(path.read_text() for path in Path("reports").glob("versus*"))
-    assert "HF_TOKEN=..." in written and "hunter2" not in written
+def written():
+    return "".join(path.read_text() for path in Path("reports").rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        """PASSWORD=p@hunter2 A="b hunter2" true -H "Authorization: Bearer hunter2" '{"key": "hunter2"}'""",
+        "KEY=$(echo hunter2) true",
+        "hunter2 --token x",
+        "echo hunter2",
+    ],
+)
+def test_the_files_hold_nothing_of_a_command_but_its_programs_name(line):
+    assert cli.main(["versus", "echo 1", line, "--same-output"]) == 1
+    assert "A: echo" in written() and "hunter2" not in written()
+
+
+def test_labels_or_arguments_are_written_on_request_and_stay_text():
+    cli.main(["versus", "true --max-tokens 128", "false", "--labels", "<script>old", "new"])
+    assert "B: new" in written() and "max-tokens" not in written()
     assert "<script>" not in Path("reports/versus.html").read_text()
+    cli.main(["versus", "true --max-tokens 128", "false", "--show-arguments"])
+    assert "A: true --max-tokens 128" in Path("reports/versus.html").read_text()
+
+
+def test_a_page_has_its_date_and_does_not_outlast_a_race_that_gave_no_result():
+    assert cli.main(["versus", "true", "false"]) == 1
+    assert time.strftime("%Y-%m-%d", time.gmtime()) in Path("reports/versus.html").read_text()
+    assert cli.main(["versus", "false", "true"]) == 2
+    assert not list(Path("reports").glob("versus*"))
+    assert len(list(Path("reports/earlier").glob("*-versus*.json"))) == 3
+    assert "gave no result" in Path("reports/index.html").read_text()
 
 
 def test_another_file_of_that_name_is_not_replaced():

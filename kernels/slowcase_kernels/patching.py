@@ -41,29 +41,31 @@ def _elementwise(name: str, call: Call, out: torch.Tensor) -> Answer:
     return planning.plan(EXPRESSIONS[name], "ab"[: len(call.operands)], call) if dtypes <= {*FLOATS} else None
 
 
-def _product(call: Call, out: torch.Tensor) -> Answer:
-    """Where an odd size keeps cuBLAS from its fast kernels, or its bias is a good part of a short product.
+def _product(call: Call) -> Answer:
+    """Plan a matmul if an odd size keeps cuBLAS from its fast kernels, or its bias is a good part of it.
 
-    Elsewhere the two are level.
+    Elsewhere the two are level. Operands that do not fit together get no plan, so torch raises its error.
     """
     a, b, *bias = call.operands
-    is_odd = out.shape[1] % 8 or not (products.as_operand(a) and products.as_operand(b.T))
+    if b.ndim != 2 or min(b.shape) < LEAST_SIDE:
+        return None
+    is_odd = b.shape[1] % 8 or not (products.as_operand(a) and products.as_operand(b.T))
     is_short = bias and len(b) in SHORT_DEPTHS
-    return products.plan(call) if (is_odd or is_short) and min(b.shape) >= LEAST_SIDE else None
+    return products.plan(call) if is_odd or is_short else None
 
 
 def _plan(call: Call) -> Answer:
-    """torch has just made this call, and `out` is its result."""
-    (dim, number), out = divmod(call.option, len(OPERATORS)), call.out
-    assert out is not None
+    """Plan a new kind of call. Unless it is a matmul, torch has just made it, and `out` is its result."""
     if call.can_wait:
         return LATER
-    if not is_ampere_or_newer(out.get_device()):
-        return None
+    dim, number = divmod(call.option, len(OPERATORS))
     name, call = OPERATORS[number], call._replace(option=dim)
-    if name == "cat":
-        return joins.plan(call)
-    return _product(call, out) if name.endswith("mm") else _elementwise(name, call, out)
+    if not is_ampere_or_newer(call.operands[0].get_device()):
+        return None
+    if name.endswith("mm"):
+        return _product(call)
+    assert call.out is not None
+    return joins.plan(call) if name == "cat" else _elementwise(name, call, call.out)
 
 
 @cache

@@ -6,7 +6,7 @@ import torch
 import transform_cases
 from torch import nn
 
-from slowcase_kernels import patch, patching
+from slowcase_kernels import linear, matmul, patch, patching
 from slowcase_kernels.common import calls
 
 
@@ -58,3 +58,40 @@ def test_a_training_step_gives_the_same_bits_and_can_be_captured():
     graph.replay()
     assert torch.equal(got, want)
     assert ("addmm" in patched.taken) == (torch.cuda.get_device_capability() == (9, 0))
+
+
+hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper"
+)
+
+
+@hopper
+def test_a_matmul_gives_the_same_bits_in_its_first_call_and_in_a_stream_of_new_shapes(monkeypatch):
+    monkeypatch.setattr(calls, "CALM_SECONDS", 1e6)
+    weight = torch.randn(4096, 60, device="cuda", dtype=torch.bfloat16)
+    inputs = [torch.randn(1000 + rows, 4096, device="cuda", dtype=torch.bfloat16) for rows in range(5)]
+    with patch() as patched:
+        rounds = [[x @ weight for x in inputs] for _ in range(4)]
+    assert patched.taken == {"mm": 20}
+    assert all(
+        torch.equal(first, later) for one in rounds for first, later in zip(rounds[0], one, strict=True)
+    )
+
+
+@hopper
+def test_a_matmul_with_no_room_for_its_scratch_goes_to_torch():
+    a = torch.randn(8192, 50257, device="cuda", dtype=torch.bfloat16)
+    b = torch.randn(50257, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    want = (a @ b).detach()
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + a.nbytes // 2
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        with patch() as patched:
+            assert all(torch.equal(a @ b, want) for _ in range(3))
+        assert patched.taken == {}
+        for result in (matmul(a, b.detach()), linear(a, b.T), matmul(a, b)):
+            assert torch.equal(result, want)
+        result.sum().backward()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -1,7 +1,9 @@
 // With -DLIBRARY, a CUPTI that records pretended work. Without, a program that does such work as a CUDA program would:
-// "program NAME MICROSECONDS LAUNCHES [abrupt]".
+// "program NAME MICROSECONDS LAUNCHES [_exit|terminated|killed]". As CUPTI's header says, a buffer that is not full is
+// handed over only when it is flushed. With UNTIMED set, kernels have no times, and with PEER, there is a copy between GPUs.
 #include <cupti_activity.h>
 #include <dlfcn.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -14,6 +16,7 @@ static CUpti_BuffersCallbackRequestFunc request;
 static CUpti_BuffersCallbackCompleteFunc complete;
 static uint8_t* buffer;
 static size_t size, used;
+static int records_peer_copies;
 
 static void* add(CUpti_ActivityKind kind) {
     size_t most;
@@ -48,6 +51,12 @@ void pretend(const char* name, long nanoseconds, int launches) {
         kernel->name = name, kernel->correlationId = launch, kernel->start = now, kernel->end = now += nanoseconds;
         kernel->gridX = 1e8 / nanoseconds, kernel->gridY = kernel->gridZ = kernel->blockY = kernel->blockZ = 1;
         kernel->blockX = 256, kernel->registersPerThread = 16;
+        if (getenv("UNTIMED") && launch > 1) kernel->start = kernel->end = 0;
+    }
+    if (getenv("PEER") && records_peer_copies) {
+        CUpti_ActivityMemcpyPtoP4* peer = add(CUPTI_ACTIVITY_KIND_MEMCPY2);
+        peer->copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_PTOP, peer->srcKind = peer->dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE;
+        peer->correlationId = launches + 1, peer->bytes = 4096, peer->start = now, peer->end = now + 9000;
     }
 }
 
@@ -65,14 +74,19 @@ CUptiResult cuptiActivityGetNextRecord(uint8_t* from, size_t valid, CUpti_Activi
 CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char** name) {
     return *name = "cudaLaunchKernel_v7000", 0;
 }
-CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { return getenv("REFUSE") ? CUPTI_ERROR_NOT_SUPPORTED : 0; }
-CUptiResult cuptiActivityFlushPeriod(uint32_t milliseconds) { return 0; }
+CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
+    records_peer_copies |= kind == CUPTI_ACTIVITY_KIND_MEMCPY2;
+    return getenv("REFUSE") ? CUPTI_ERROR_NOT_SUPPORTED : 0;
+}
 CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t* dropped) { return 0; }
 #else
 int main(int count, char** words) {
     const char* injected = getenv("CUDA_INJECTION64_PATH");
     if (injected) ((int (*)(void))dlsym(dlopen(injected, RTLD_LAZY), "InitializeInjection"))();
     pretend(words[1], 1000 * atol(words[2]), atoi(words[3]));
-    if (count > 4) cuptiActivityFlushAll(0), _exit(0);
+    if (count == 4) return 0;
+    if (*words[4] == '_') _exit(0);
+    raise(*words[4] == 't' ? SIGTERM : SIGKILL);
+    pause();
 }
 #endif

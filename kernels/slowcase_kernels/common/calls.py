@@ -95,7 +95,12 @@ class Operation:
             if not all(plan.in_place and is_same_view(tensor, out) for tensor in met):
                 return None
             torch.autograd.graph.increment_version(out)
-        return plan.run(operands, out)
+        try:
+            return plan.run(operands, out)
+        except torch.OutOfMemoryError:
+            if self._gradient != "product":
+                raise
+            return None  # torch's needs no scratch
 
     def _count(self, *kind: Hashable) -> int:
         if len(self._seen) >= MOST_SEEN:

@@ -77,7 +77,7 @@ def _unplanned(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None) -> to
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or tensors[-1].requires_grad):
         return _OPERATOR(a, b) if out is None else _torch_matmul(a, b, out=out)
     if out is None and a.is_cuda and a.itemsize == 2 and products.sms_for(a, b):
-        return torch_mm(a, b)  # its plan has been put off
+        return torch_mm(a, b)  # it has no plan, or no room for the plan's scratch
     return _compute(a, b, out)
 
 

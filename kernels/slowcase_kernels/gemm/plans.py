@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from slowcase_kernels.common.calls import LATER, Answer, Call, Operation
+from slowcase_kernels.common.calls import Answer, Call, Operation
 from slowcase_kernels.common.overlap import overlaps_itself
 from slowcase_kernels.common.plans import Form, Launch, Plan
 from slowcase_kernels.common.tensor_maps import Matrix, as_rows
@@ -74,16 +74,17 @@ def _fits(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torc
 
 
 def plan(call: Call, tiling: Tiling | None = None) -> Answer:
-    """With the cost model's tiling, unless one is given."""
-    operands, option, out, can_wait = call
+    """Plan with the cost model's tiling, unless one is given.
+
+    No plan is put off: torch would take the call meanwhile, and it rounds differently.
+    """
+    operands, option, out, _ = call
     dtypes = {getattr(tensor, "dtype", None) for tensor in (*operands, operands[0] if out is None else out)}
     a, b, bias = operands[0], operands[1], operands[2] if len(operands) > 2 else None
     if len(dtypes) > 1 or a.dtype not in TYPES or b.ndim != 2 or not (sms := hopper_sms(a.get_device())):
         return None
     if not _fits(a, b := b if option == LINEAR else b.T, bias, out):
         return None
-    if can_wait and not torch.are_deterministic_algorithms_enabled():  # torch's product rounds differently
-        return LATER
 
     result, launches, scratch, readable, slots = len(operands), [], list[int](), [], []
     for slot, tensor in enumerate((a, b)):

@@ -10,7 +10,9 @@ STATEMENT = re.compile(
     r"\s*(?:(?P<label>[\w$]+)\s*:(?!:)|[{}]|\.loc\b[^\n]*|\.[^;]*;"
     r"|(?P<guard>@!?[%\w$]+\s)?\s*(?P<opcode>[a-z][\w.:]*)(?P<operands>[^;]*);)"
 )
-VARIABLE = re.compile(r"\.(global|const|shared|local)\s(?:\s*\.\w+(?:\s+\d+)?)+\s+([\w$]+)([^;]*);")
+VARIABLE = re.compile(
+    r"\.(global|const|shared|local)\s(?:\s*\.\w+(?:\s+\d+|\([^;]*?\)+)?)+\s+([\w$]+)([^;]*);"
+)
 BITS = re.compile(r"(?:[usbf]|bf)(\d+)(x2)?")
 
 

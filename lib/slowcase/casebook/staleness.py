@@ -22,7 +22,7 @@ STOPWATCH = (
     "racing/sampling.py",
     "racing/sustained.py",
 )
-PROTOCOL, STOPWATCH_FINGERPRINT = "2", "9799f0a8647fd3bdb028d4d7"
+PROTOCOL, STOPWATCH_FINGERPRINT = "2", "0b07f3f8ff0d2e8122c9b3fa"
 
 
 @cache

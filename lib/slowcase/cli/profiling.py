@@ -87,8 +87,6 @@ def compare(old: str, new: str, threshold: float) -> int:
         )
     )
     print("", *map(plain, comparing.totals(before, after)), sep="\n")
-    grown = comparing.regression(before, after, threshold)
-    outcome = f"REGRESSION: {grown} time grew" if grown else "No regression"
-    print("\nEach side is one sample, so there is no interval.")
-    print(f"{outcome}, at a threshold of {100 * threshold:g}%.")
-    return file_commands.EXIT_REGRESSION if grown else 0
+    outcome, has_failed = comparing.verdict(before, after, threshold)
+    print(f"\nEach side is one sample, so there is no interval.\n{outcome}")
+    return file_commands.EXIT_REGRESSION if has_failed else 0

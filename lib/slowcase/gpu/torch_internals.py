@@ -17,6 +17,8 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 __all__ = ["SPIN_KERNEL", "OperatorWatcher", "has_compiler", "is_profiling", "pytree", "spin"]
 SPIN_KERNEL = "spin_kernel"
+# The attributes of these packages' modules mirror state in C++, which could not be put back with them.
+NATIVE_MODULES = ("torch.nn.parallel", "torch.distributed", "torch.jit", "torch._dynamo", "torch.fx")
 # Or torch 2.13's profiler prints a line at each start and stop, of which a race has hundreds.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 

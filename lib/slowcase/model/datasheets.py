@@ -19,15 +19,27 @@ SHEETS = {
     r"\bMI300X\b": (5300, 1307, 654, 163, 163),
     r"\bMI325X\b": (6000, 1307, 654, 163, 163),
 }
+# AMD's own "max-achievable" TFLOP/s in fp16 and bf16, which power holds far under the data sheet's:
+# https://rocm.blogs.amd.com/software-tools-optimization/measuring-max-achievable-flops-part2/README.html
+AMDS_BEST = {"MI300X": (654, 708), "MI325X": (794, 843)}
+PRECISIONS = ("float16", "bfloat16", "tf32", "float32", "float64")
 
 
 def ceilings(name: str) -> Ceilings | None:
+    """Return the ceilings of the GPU of that name, or None if it is not listed or is only part of one."""
     sheet = next((sheet for pattern, sheet in SHEETS.items() if re.search(pattern, name)), None)
     if not sheet or "MIG" in name:
         return None
     gbs, half, *others = sheet
-    rates = zip(("float16", "bfloat16", "tf32", "float32", "float64"), (half, half, *others), strict=True)
+    peaks = dict(zip(PRECISIONS, (half, half, *others), strict=True))
+    tflops = {precision: OF_ARITHMETIC * peak for precision, peak in peaks.items()}
     origin = f"the data sheet's, times {OF_BANDWIDTH} for memory and {OF_ARITHMETIC} for arithmetic"
-    return Ceilings(
-        origin, OF_BANDWIDTH * gbs, {precision: OF_ARITHMETIC * rate for precision, rate in rates}
-    )
+    for card, (float16, bfloat16) in AMDS_BEST.items():
+        if card in name:
+            tflops = {precision: bfloat16 / half * peak for precision, peak in peaks.items()}
+            tflops |= {"float16": float16, "bfloat16": bfloat16}
+            origin = (
+                f"AMD's best in 16 bits, and otherwise the data sheet's, times {OF_BANDWIDTH} for memory "
+                f"and {bfloat16 / half:.2f} for arithmetic"
+            )
+    return Ceilings(origin, OF_BANDWIDTH * gbs, tflops)

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from slowcase.model import stats
 
@@ -67,6 +67,13 @@ class Entry:
         )
 
 
+class Beside(NamedTuple):
+    """A figure that a file gives beside a result, and that could show a regression which the result hides."""
+
+    value: float
+    is_better: Literal["higher", "lower", "unknown"]
+
+
 @dataclass
 class QuotedEntry(Entry):
     """An entry from another tool's file: its times are that tool's figures, and pair with nothing."""
@@ -76,6 +83,9 @@ class QuotedEntry(Entry):
     gbs: float | None = None
     tflops: float | None = None
     value: float | None = None  # in a unit that the file does not give
+    is_rate: bool = False  # whether `value` counts things in a unit of time
+    launches: int | None = None  # in the profiled program, if the time is that of one
+    beside: dict[str, Beside] = field(default_factory=dict)  # by column
     is_rounded: bool = False  # its time, to fewer digits than its rate
     diagnosis: list[str] = field(default_factory=list)  # the tool's own, weightiest first
 

@@ -1,5 +1,6 @@
 """One step of a program, summed up from its trace: what the rules read. It passes through JSON unchanged."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +77,7 @@ class Step:
     startup_us: float | None = None
     mean_wall_us: float | None = None  # with the steps that do more than the usual one
     paused_us: float = 0  # for which other programs kept the traced step off its core, on a busy machine
+    lost_launches: int = 0  # whose work the trace has no record of
     steps: int = 0  # that a trace marks, and that the times are totals of
     notes: list[str] = field(default_factory=list)
     inspected: list[Launches] = field(default_factory=list)  # its longest kernels, if they were looked into
@@ -86,6 +88,9 @@ class Step:
         step = cls(**data)
         step.stalls = [Stall(**stall) for stall in data["stalls"]]
         step.operations = list(map(Operation.from_json, data["operations"]))
+        if "lost_launches" not in data:  # format 2 has the count only in a note
+            counts = re.findall(r"([\d,]+) launches have no record of their work", " ".join(step.notes))
+            step.lost_launches = int(counts[0].replace(",", "")) if counts else 0
         step.ceilings = data["ceilings"] and Ceilings(**data["ceilings"])
         return step
 

@@ -10,6 +10,7 @@ from slowcase.explaining.finding import duration
 from slowcase.model.step import Step
 
 MOST_ROWS = 25
+FEW_LOST = 0.01  # of a trace's launches; those at its very end may have had no time to run
 KERNEL_DRIFT, HOST_DRIFT = 0.02, 0.2  # twice what `compare` takes as a standard deviation, or more
 
 
@@ -74,9 +75,41 @@ def totals(old: Step, new: Step) -> list[str]:
     return lines
 
 
-def regression(old: Step, new: Step, threshold: float) -> str:
-    """The kind of time that grew too much, if any. A traced host's time is not judged."""
-    if new.busy_us > old.busy_us * (1 + max(threshold, KERNEL_DRIFT)):
-        return "busy"
-    is_plain = not (old.host_is_traced or new.host_is_traced)
-    return "wall" if is_plain and new.wall_us > old.wall_us * (1 + max(threshold, HOST_DRIFT)) else ""
+def _lost_share(step: Step) -> float:
+    return step.lost_launches / (step.lost_launches + step.launches or 1)
+
+
+def _doubts(old: Step, new: Step) -> list[str]:
+    """List what makes the two sides' times unfit to compare."""
+    doubts = []
+    if _lost_share(old) > FEW_LOST:
+        doubts.append(f"the old trace lacks the records of {_lost_share(old):.0%} of its launches")
+    if (old.paused_us or new.paused_us) and not new.on_gpu:
+        doubts.append("the machine was busy")
+    if new.on_gpu and not old.on_gpu:
+        doubts.append("only the new one has work on a GPU")
+    return doubts
+
+
+def verdict(old: Step, new: Step, threshold: float) -> tuple[str, bool]:
+    """Return the last line of a comparison, and whether it fails a gate."""
+    at = f"at a threshold of {100 * threshold:g}%."
+    if old.on_gpu and not new.on_gpu:
+        return "Lost: the new trace has no work on a GPU.", True
+    if _lost_share(new) > FEW_LOST:
+        return f"Lost: the new trace lacks the records of {_lost_share(new):.0%} of its launches.", True
+    busy, wall = new.busy_us / (old.busy_us or math.nan), new.wall_us / old.wall_us
+    doubts = _doubts(old, new)
+    if not doubts and busy > 1 + max(threshold, KERNEL_DRIFT):
+        return f"REGRESSION: busy time grew, {at}", True
+    is_traced = old.host_is_traced or new.host_is_traced
+    if not is_traced and not new.paused_us and wall > 1 + max(threshold, HOST_DRIFT):
+        return f"REGRESSION: wall time grew, {at}", True
+    if busy > 1 + threshold:
+        doubts.append(f"busy time is {busy:.2f} times the old")
+    if wall > 1 + threshold:
+        cause = "the profiler slowed the host" if is_traced else "a host's speed drifts"
+        doubts.append(f"wall time is {wall:.2f} times the old, but {cause}")
+    if bool(old.steps) != bool(new.steps):
+        doubts.append("only one of them marks its steps")
+    return f"Unsettled: {'; '.join(doubts)}." if doubts else f"No regression, {at}", False

@@ -42,7 +42,7 @@ class BySteps:
         loops.listener = self._finder
 
     def _enough(self) -> None:
-        if self._stop and self._finder.steady():
+        if self._stop and (self._finder.failure or self._finder.steady()):
             self._notes.append(f"The script was stopped after {steps.ENOUGH_SECONDS:.0f} s of steps.")
             self._stop()
 
@@ -54,6 +54,8 @@ class BySteps:
 
     def result(self) -> dict[str, Any]:
         """Return the Step under "step", or with no steady steps, the GPU that a second run should watch."""
+        if self._finder.failure:
+            raise self._finder.failure
         loop = self._finder.steady()
         if not loop:
             return {"device": devices.fullest()}

@@ -96,7 +96,7 @@ class StepFinder(Listener):
     """Times the turns of the main thread's loops, and traces a few. An optimizer's steps outrank them all.
 
     Args:
-        on_enough: Is called once a loop has run long enough to be profiled.
+        on_enough: Is called once a loop has run long enough to be profiled, or watching has failed.
         guarded_ns: Gives the time that protecting the user's files has taken so far.
     """
 
@@ -105,6 +105,7 @@ class StepFinder(Listener):
     ) -> None:
         self.loops: dict[Place, Loop] = {}
         self.loaders = LoaderClock()
+        self.failure: Exception | None = None  # after which nothing more is watched
         self._on_enough = on_enough
         self._guarded_ns = guarded_ns
         self._optimizer: object = None
@@ -133,14 +134,26 @@ class StepFinder(Listener):
     def tick(self, place: Place, is_last: bool = False) -> bool:
         loop = self.loops.get(place)
         is_a_worker = os.getpid() != self._owner[0]
-        if (loop and loop.has_ended) or (self._optimizer and place != OPTIMIZER) or is_a_worker:
+        is_outranked = self._optimizer is not None and place != OPTIMIZER
+        if (loop and loop.has_ended) or is_outranked or is_a_worker or self.failure:
             return False
         if not self._can_act() or (is_last and not loop):
             return True
-        if self._watching and not self._optimizer and not _is_running(self._watching[0].place):
+        try:
+            self._begin_turn(place, is_last)
+        except Exception as error:  # ours, which must not cut the script short
+            self.failure = error
+            self.abandon()
+        if self.failure or self._has_seen_enough(self.loops[place]):
+            self._on_enough()
+        return True
+
+    def _begin_turn(self, place: Place, is_last: bool) -> None:
+        watched = self._watching[0].place if self._watching else place
+        if watched != place and not _is_running(watched):
             self.abandon()
         now = time.perf_counter()
-        loop = loop or self.loops.setdefault(place, Loop(place, now, last=now))
+        loop = self.loops.get(place) or self.loops.setdefault(place, Loop(place, now, last=now))
         turn_seconds, loop.last = now - loop.last, now
         self._note(loop)
         if self._watching and self._watching[0] is loop:
@@ -151,9 +164,6 @@ class StepFinder(Listener):
                 self._begin(loop)
         loop.turns += 1
         loop.has_ended = is_last
-        if self._has_seen_enough(loop):
-            self._on_enough()
-        return True
 
     def _has_inner(self, outer: Loop) -> bool:
         return any(loop.watches and loop.began > outer.began for loop in self.loops.values())

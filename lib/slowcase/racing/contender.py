@@ -17,8 +17,9 @@ class Contender:
     stage: Stage
     entry: Entry = field(default_factory=Entry)
 
-    def __post_init__(self) -> None:
-        self.entry.first_call_ns = self.player.first_call.nanoseconds or None
+    def count_first_call(self) -> None:
+        """Enter the time of the call that the stage has made, or its error."""
+        self.entry.first_call_ns = self.player.first_call.nanoseconds
         if error := self.player.first_call.error:
             with self.blamed():
                 raise error

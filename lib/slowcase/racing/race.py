@@ -229,6 +229,8 @@ class Race:
     def _measure(self, values: dict[str, Any], stage: Stage, clock: timing.Clock, first: bool) -> Case:
         flops, moved = resolve(self.flops, values), resolve(self.bytes, values)
         contenders = [Contender(*pair, stage) for pair in zip(self.contenders, stage.players, strict=False)]
+        for contender in contenders:
+            contender.count_first_call()
         reference = None if self.reference is None else stage.players[-1]
         referee = Referee(stage, clock, reference, flops, resolve(self.tolerance, values))
         try:

@@ -30,6 +30,7 @@ RATIO = (
 SPREAD = (
     r"(.* )?(std|stdev|stddev|std dev|sd|deviation|variance|cv|ci\d*|iqr|noise|err|error|stderr)|stde?v .*"
 )
+LAUNCHES = r"((n|num|number of) )?(calls|launches|instances)"
 COUNT = r"((n|num|number of) )?(calls|launches|instances|samples|runs|rounds|reps|repeats|iters|iterations)"
 NO_SPEED = (
     r"(.* )?(accuracy|acc|top ?[15]|ppl|perplexity|score|params|parameters|occupancy|regs|registers|power)"
@@ -97,7 +98,7 @@ class Column:
 
     @property
     def is_measured(self) -> bool:
-        return self.unit not in (None, units.OTHER)
+        return self.unit not in (None, units.OTHER, units.COUNTED)
 
     @property
     def is_parameter(self) -> bool:

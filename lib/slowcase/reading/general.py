@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Literal
 
 from slowcase.errors import UsageError, unknown
-from slowcase.model.measurements import QuotedEntry
+from slowcase.model.measurements import Beside, QuotedEntry
 from slowcase.reading import pasted, tables, units
-from slowcase.reading.columns import Column
+from slowcase.reading.columns import LAUNCHES, Column
 from slowcase.reading.formulas import Formula
 from slowcase.reading.hints import Hints
 from slowcase.reading.quotes import MAX_RESULTS, TOO_MANY, Contents, Quote, axis_value, numbered, timed
@@ -75,12 +75,12 @@ def _entry(
     if not (figure := units.in_cell(cell)):
         raise UsageError(f"{cell[:40]!r}, in the column {column.header!r}, should be a number")
     amount, unit = number(figure[0]), figure[1] or column.unit or unit
-    if figure[1] == units.OTHER and column.is_measured:
+    if figure[1] in (units.OTHER, units.COUNTED) and column.is_measured:
         raise UsageError(f"{cell!r} does not have the unit of its column, {column.header!r}")
     if not figure[1] and column.unit and not column.has_unit_in_header and amount:
         raise UsageError(f"{cell!r}, in the column {column.header!r}, lacks the unit that other cells have")
-    if not unit or unit == units.OTHER:
-        return QuotedEntry(value=amount)
+    if not unit or unit in (units.OTHER, units.COUNTED):
+        return QuotedEntry(value=amount, is_rate=unit == units.COUNTED)
     if not amount:
         return QuotedEntry("skipped", "its figure is 0")
     if unit.kind == "time":
@@ -117,6 +117,24 @@ def _cases(axes: Sequence[Column], number: Numbers, count: int) -> Iterator[dict
         yield dict(zip(names, map(axis_value, values), strict=True))
 
 
+def _watched(roles: Roles) -> dict[Column, Literal["higher", "lower", "unknown"]]:
+    """Return the columns that are left out and yet may measure speed, with the direction that is faster."""
+    watched: dict[Column, Literal["higher", "lower", "unknown"]] = {}
+    for column, reason in roles.left_out.items():
+        if reason == "not asked for" or column.is_text or column.why_no_result(set()) or reason == "a ratio":
+            continue
+        if reason == "a statistic" or not column.unit:  # a maximum is too noisy to fail a gate
+            watched[column] = "unknown"
+        elif column.unit != units.OTHER:
+            watched[column] = "lower" if column.unit.kind == "time" else "higher"
+    return watched
+
+
+def _figure_in(cell: str, number: Numbers, unit: units.Unit | None = None) -> float | None:
+    figure = units.in_cell(cell)
+    return number(figure[0]) * (figure[1] or unit or units.OTHER).size if figure else None
+
+
 def _quotes(
     table: Table, roles: Roles, hints: Hints, labels: dict[str, str], notes: list[str]
 ) -> list[Quote]:
@@ -135,14 +153,25 @@ def _quotes(
         (column.unit or hints.unit or units.OTHER).kind == "tflops" for column in roles.contenders
     ):
         notes.append(f"The work is taken to be {product.text}: pass --flops if it is not.")
+    counts, watched = (
+        next((column for column in roles.left_out if column.reads(LAUNCHES)), None),
+        _watched(roles),
+    )
     for index, values in enumerate(_cases(roles.axes, number, len(table.rows))):
         flops, moved = (
             formula(values) if formula else None for formula in (hints.flops or product, hints.bytes)
         )
         unit = units.UNITS.get(unit_column.cells[index].lower(), units.OTHER) if unit_column else hints.unit
+        launches = _figure_in(counts.cells[index], number) if counts else None
         for column, name in roles.contenders.items():
             entry = _entry(column.cells[index], column, number, unit, flops, moved)
+            entry.launches = None if launches is None else int(launches)
             quotes.append(Quote(name, labels | values, entry, flops, moved))
+        entry.beside = {
+            column.header: Beside(figure, is_better)
+            for column, is_better in watched.items()
+            if (figure := _figure_in(column.cells[index], number, column.unit))
+        }
     return quotes
 
 

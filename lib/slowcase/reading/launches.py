@@ -24,7 +24,9 @@ def pooled(launches: Iterable[Launch], axes: Iterable[str] = ("grid", "block")) 
         times[launch[:-1]].append(launch[-1])
     quotes = [
         Quote(
-            name, {axis: size for axis, size in zip(axes, shape, strict=True) if size != ""}, timed(*samples)
+            name,
+            {axis: size for axis, size in zip(axes, shape, strict=True) if size != ""},
+            timed(*samples, launches=len(samples)),
         )
         for (name, *shape), samples in times.items()
     ]

@@ -131,7 +131,7 @@ def _timed(reports: list[Report], number: Numbers, machine: Machine) -> Contents
         if (key := (report.kernel, grid, block)) not in advice:
             advice[key] = ncu_advice.in_lines(report.lines)
         if report.invocations:
-            entry = timed(time, samples=report.invocations)
+            entry = timed(time, samples=report.invocations, launches=report.invocations)
             summaries.append(Quote(report.kernel, {"grid": grid, "block": block}, entry))
         else:
             single.append((report.kernel, grid, block, time))

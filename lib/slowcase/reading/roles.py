@@ -121,7 +121,9 @@ def _one_figure_each(candidates: Sequence[Column], roles: Roles, hints: Hints) -
         name = column.name
         if statistic and len(subjects[subject]) > 1:
             name = re.sub(rf"(?i)[\W_]*{statistic}[\W_]*", " ", name).strip() if subject else "time"
-        if statistic and (_rank(column, hints) > best[subject] or (not subject and len(subjects) > 1)):
+        # A statistic of nothing named is one of the other columns, but their total is a time of its own.
+        is_of_others = not subject and len(subjects) > 1 and statistic != "total"
+        if statistic and (_rank(column, hints) > best[subject] or is_of_others):
             roles.left_out[column] = "a total" if statistic == "total" else "a statistic"
         elif _rank(column, hints) > best[subject] or name in roles.contenders.values():
             roles.left_out[column] = "the same in another unit"

@@ -1,4 +1,4 @@
-"""A row for each kernel, with its mean time: `nsys stats`, and rocprof's statistics and summaries."""
+"""A row for each kernel, with its mean time: `nsys stats`, and the statistics of rocprof and rocprof-compute."""
 
 import re
 
@@ -8,10 +8,11 @@ from slowcase.reading import tables, units
 from slowcase.reading.quotes import Contents, Quote, kept_apart, timed
 from slowcase.reading.tables import ALIGNED, DELIMITERS, Table, Text
 
-MEAN = r"AverageNs|(Avg|Average|AVERAGE)( ?\(\w+\))?"
+MEAN = r"AverageNs|(Avg|Average|AVERAGE)( ?\(\w+\))?|Mean ?\(\w+\)"
 CALLS = "Calls|CALLS|Instances|Count|Operations|Num Calls"
-NAME = "Name|NAME|Operation|Range"
+NAME = "Name|NAME|Kernel_?Name|Operation|Range"
 SHARE = r"Time ?\(%\)|Percentage|PERCENT \(INC\)|Percent \(Inc\)|Total ?\(\w+\)|TotalDurationNs|DurationNs"
+SHARE += r"|Sum ?\(\w+\)"  # rocprof-compute's
 SPREAD = r"(StdDev|STDDEV|STD_DEV|Std_Dev)( ?\(\w+\))?"
 SHAPES = {"GridXYZ": "grid", "BlockXYZ": "block"}
 HOST_CALL = re.compile(r"(hip|cuda|cu)[A-Z]\w+|__hip\w+|hsa_\w+")
@@ -35,7 +36,7 @@ def _quotes(table: Table) -> list[tuple[Quote, bool]]:
         mean, calls = table.number(row[mean_at]), int(table.number(row[calls_at]))
         spread = row.get(spread_at, "")
         noise = table.number(spread) / mean if tables.is_number(spread) and mean else None
-        entry = timed(units.microseconds(mean, unit), noise=noise, samples=calls)
+        entry = timed(units.microseconds(mean, unit), noise=noise, samples=calls, launches=calls)
         shape = {axis: f"({', '.join(row[name].split())})" for name, axis in SHAPES.items() if row.get(name)}
         name = without_descriptor(row[name_at])
         found.append((Quote(name, shape, entry), _is_on_host(table, row, name)))

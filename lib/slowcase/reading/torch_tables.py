@@ -28,7 +28,8 @@ def _microseconds(cell: str) -> float:
 def _operators(table: Table, column: str) -> list[Quote]:
     quotes = []
     for row in table.records():
-        entry = timed(_microseconds(row[column]), samples=int(table.number(row[table.column(CALLS)])))
+        calls = int(table.number(row[table.column(CALLS)]))
+        entry = timed(_microseconds(row[column]), samples=calls, launches=calls)
         values = {axis: row[name] for name, axis in AXES.items() if row.get(name)}
         if entry.time_ns:
             quotes.append(Quote(without_descriptor(row["Name"]), values, entry))

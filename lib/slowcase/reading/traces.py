@@ -65,7 +65,7 @@ def _limits(trace: Trace, step: Step) -> list[str]:
         )
     elif not step.ceilings:
         notes.append(f"The ceilings of {step.device} are unknown, so no operator has a floor.")
-    if lost := _launches_without_work(trace):
+    if lost := step.lost_launches:
         notes.append(f"{lost:,} launches have no record of their work, so the GPU was busier than it seems.")
     return notes
 
@@ -96,6 +96,7 @@ def _step(text: str) -> Step:
         raise UsageError("nothing in it took any time")
     step.device, step.host_is_traced = plain(step.device), True
     step.steps = len({span.name for span in trace.ranges if span.name.startswith("ProfilerStep#")})
+    step.lost_launches = _launches_without_work(trace)
     step.ceilings = datasheets.ceilings(step.device)
     step.notes += _limits(trace, step)
     return step

@@ -8,11 +8,12 @@ from slowcase.reading.tables import NUMBER
 
 
 class Unit(NamedTuple):
-    kind: Literal["time", "tflops", "gbs", "other"]
+    kind: Literal["time", "tflops", "gbs", "count", "other"]
     size: float = 1.0  # in microseconds, TFLOP/s or GB/s
 
 
-OTHER = Unit("other")  # such as megabytes or tokens a second
+OTHER = Unit("other")  # such as megabytes
+COUNTED = Unit("count")  # things in a unit of time, such as tokens a second: more is faster
 # A Windows code page's µ has been decoded as U+FFFD.
 PREFIXES = {"": 1e6, "m": 1e3, "milli": 1e3, "n": 1e-3, "nano": 1e-3, "micro": 1.0} | dict.fromkeys(
     "uµμ\ufffd", 1.0
@@ -51,19 +52,60 @@ FIGURE = re.compile(
 )
 
 
+WORD = re.compile(r"[A-Z]?[a-zµμ]+|[A-Z]+(?![a-z])|\d+|/")  # of a name, in snake case or camel case too
+TIME_WORDS = {"time", "latency", "runtime", "duration", "elapsed"}
+RATE_WORDS = {"throughput", "bandwidth", "bw", "speed", "rate"}
+SECONDS = ("s", "sec", "second")
+TIME_UNITS = {name for name, unit in UNITS.items() if unit.kind == "time"} | {"min", "minute", "h", "hour"}
+THINGS = re.compile(
+    r"[kmg]?(tok|token|sample|img|image|it|iter|iteration|step|op|req|request|frame|batch|elem|element|item|row"
+    r"|seq|sequence|example|query|querie|word|event|byte|update|call|particle|cell|point|pixel|msg|message)(e?s)?"
+)
+
+
+def _divides_by_time(name: str) -> bool | None:
+    """Say whether a name's unit of time is a denominator, as in tokens/ms. None if the name leaves it open."""
+    words = [word.lower() for word in WORD.findall(name)]
+    names_a_rate = not RATE_WORDS.isdisjoint(words)
+    for subject, divider, unit in zip(words, words[1:], words[2:], strict=False):
+        if divider in ("/", "per") and unit in TIME_UNITS:
+            if subject in TIME_WORDS:  # "time / ms" is how SI labels an axis
+                return False
+            is_a_rate = names_a_rate or THINGS.fullmatch(subject) or divider == "per" or unit in SECONDS
+            return True if is_a_rate else None
+    if re.search(r"(?<![a-z])s ?\^?[-−⁻][1¹]", name):
+        return True
+    if not TIME_WORDS.isdisjoint(words) or TIME_UNITS.isdisjoint(words[-1:]) or words[-1] in ("min", "h"):
+        return False
+    # "tok_s" may be a rate, while "step_s" and "steps (s)" are times.
+    things = words[-2] if len(words) > 1 and not IN_BRACKETS.search(name) else ""
+    if THINGS.fullmatch(things) and (things.endswith("s") or things in ("tok", "img", "it", "req")):
+        return True if names_a_rate else None
+    return None if "throughput" in words else False
+
+
 def microseconds(amount: float, unit: str) -> float:
     if UNITS.get(unit, OTHER).kind != "time":
         raise UsageError(f"{unit[:20]!r} is not a unit of time")
     return amount * UNITS[unit].size
 
 
+def _named(text: str) -> Unit:
+    is_counted = re.search(r"(/|[_ ]per[_ ])s(ec)?$|^[fqt]ps$", text.lower())
+    return UNITS.get(text.lower(), COUNTED if is_counted else OTHER)
+
+
 def in_name(name: str) -> tuple[str, Unit | None]:
-    """A column's name without its unit, and the unit."""
-    if not (found := IN_BRACKETS.search(name) or AS_A_WORD.search(name)):
+    """Return a column's name without its unit, and the unit. One that could be a time or a rate is None."""
+    written = IN_BRACKETS.search(name) or AS_A_WORD.search(name)
+    unit = _named(written[1]) if written else None
+    if not unit or unit.kind in ("time", "other"):
+        divides = _divides_by_time(name)
+        if divides is not False:
+            return name, COUNTED if divides else None
+    if not written:
         return name, None
-    return " ".join(f"{name[: found.start()]} {name[found.end() :]}".split()), UNITS.get(
-        found[1].lower(), OTHER
-    )
+    return " ".join(f"{name[: written.start()]} {name[written.end() :]}".split()), unit
 
 
 def in_cell(cell: str) -> tuple[str, Unit | None] | None:
@@ -71,4 +113,4 @@ def in_cell(cell: str) -> tuple[str, Unit | None] | None:
     if not (found := FIGURE.fullmatch(cell)):
         return None
     unit = found["unit"] or found["last"]
-    return found["number"].strip(), UNITS.get(unit.lower(), OTHER) if unit else None
+    return found["number"].strip(), _named(unit) if unit else None

@@ -11,12 +11,14 @@ import pandas as pd
 from slowcase.errors import UsageError, counted
 from slowcase.model import stats
 from slowcase.model.measurements import Entry, Machine, QuotedEntry, describe
+from slowcase.results import hidden_changes
 from slowcase.results.result import Result
 
 # How far two separate runs of the same code differ, as a standard deviation. Samples within one run
 # cannot show that, so it is taken from the scatter of all the cases' changes, within these bounds.
 DRIFT, HOST_DRIFT, CASES_FOR_DRIFT = (0.01, 0.03), (0.08, 0.2), 10
 REGRESSION = "REGRESSION: slower"
+SAME_WITHIN = 0.05  # unless the threshold is larger
 MAX_KERNELS = 6  # listed for one case
 UNKNOWN_ERROR = 0.01  # for a figure that comes with no spread
 LAUNCH_AXES = ("grid", "block")
@@ -91,7 +93,8 @@ def _has_result(entry: Entry) -> bool:
 
 def _log_ratio(old: Entry, new: Entry) -> float | None:
     """New time over old. A file's rates can have more digits than its times, or be all that it has."""
-    for rate in ("tflops", "gbs"):
+    are_rates = all(getattr(entry, "is_rate", False) for entry in (old, new))
+    for rate in ("tflops", "gbs", *(["value"] if are_rates else [])):
         before, after = getattr(old, rate, None), getattr(new, rate, None)
         if before and after and _rates_decide(old, new, before / after):
             return math.log(before / after)
@@ -162,7 +165,10 @@ def _intervals(changes: dict[Key, Change], drift: float, host_drift: float) -> d
 
 
 def _launches(old: Entry, new: Entry) -> str:
-    """Empty if they are the same, or either is unknown."""
+    """Say how the launches differ. Empty if they are the same, or either is unknown."""
+    before, after = (getattr(entry, "launches", None) for entry in (old, new))
+    if before and after and before != after:
+        return f"{before:,} -> {after:,}"
     if not (old.kernels and new.kernels):
         return ""
     counts = {
@@ -217,6 +223,12 @@ def compare(old: Result, new: Result, threshold: float) -> Comparison:
     table = pd.DataFrame(
         [_row(key, *pairs[key], mains.get(key), wholes.get(key), threshold) for key in shared]
     )
+    hidden = {key: hidden_changes.of(*pair, threshold) for key, pair in timed.items()}
+    for number, key in enumerate(shared):
+        if key in hidden and hidden[key].regression and not table.verdict[number].startswith("REGRESSION"):
+            table.loc[number, "verdict"] = f"REGRESSION: {hidden[key].regression}"
+    if growth := hidden_changes.by_new_kernels(before, after, threshold):
+        table = pd.concat([table, pd.DataFrame([growth])], ignore_index=True)
     if not whole:
         table = table.drop(columns=[column for column in table if "end_to_end" in column])
     only_old, only_new = (
@@ -234,22 +246,32 @@ def compare(old: Result, new: Result, threshold: float) -> Comparison:
         kernels={key: text for key, pair in pairs.items() if (text := _launches(*pair))},
         lost=len(lost) + int(table.verdict.str.startswith("LOST").sum()),
         unsettled=_unsettled(
-            table, strays, _doubtful(mains, threshold) | _doubtful(wholes, max(threshold, HOST_DRIFT[1]))
+            table,
+            strays,
+            _doubtful(wholes, max(threshold, HOST_DRIFT[1])) | _doubtful(mains, threshold),
+            Counter(doubt for change in hidden.values() for doubt in change.doubts),
         ),
     )
 
 
 def _doubtful(intervals: dict[Key, stats.Interval], threshold: float) -> dict[Key, float]:
-    """Ratios past the threshold, whose intervals still include 1."""
-    return {key: found.ratio for key, found in intervals.items() if found.low <= 1 < found.ratio - threshold}
+    """Return the upper end of each interval that includes both 1 and a regression."""
+    bound = 1 + max(threshold, SAME_WITHIN)
+    return {
+        key: change.high
+        for key, change in intervals.items()
+        if change.low <= 1 and (change.high > bound or change.ratio > 1 + threshold)
+    }
 
 
-def _unsettled(table: pd.DataFrame, strays: list[Entry], doubtful: dict[Key, float]) -> list[str]:
+def _unsettled(
+    table: pd.DataFrame, strays: list[Entry], doubtful: dict[Key, float], beside: Counter[str]
+) -> list[str]:
     counts = Counter(verdict for verdict in table.verdict if verdict.startswith(("still ", "no time")))
     counts["in one file only"] = sum(entry.status != "skipped" for entry in strays)
     if doubtful:
         counts[f"inconclusive, at up to {max(doubtful.values()):.2f}x"] = len(doubtful)
-    return [f"{count} {what}" for what, count in counts.items() if count]
+    return [f"{count} {what}" for what, count in (counts + beside).items()]
 
 
 def _median_us(samples: list[int]) -> float:
@@ -307,5 +329,5 @@ def _judged(change: stats.Interval, threshold: float) -> str:
         return REGRESSION if change.ratio > 1 + threshold else "slower"
     if change.high < 1:
         return "faster"
-    bound = 1 + max(threshold, 0.05)
+    bound = 1 + max(threshold, SAME_WITHIN)
     return "same" if 1 / bound <= change.low and change.high <= bound else "inconclusive"

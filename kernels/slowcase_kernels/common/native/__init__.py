@@ -19,6 +19,7 @@ from slowcase_kernels.common.runtime import ROCM
 
 BACKEND = "cuda"
 TORCH = Path(torch.__file__).parent
+LIBRARY_FOLDERS = (TORCH / "lib", Path(sys.prefix) / "lib")  # a wheel's, and conda's
 DRIVER_CALLS = (
     "cuLaunchKernelEx",
     "cuTensorMapEncodeTiled",
@@ -43,18 +44,27 @@ def _built() -> Path:
     """It is tied to this torch and this Python."""
     if not (cxx := shutil.which(os.environ.get("CXX", "c++"))):
         raise NotImplementedError("there is no C++ compiler")
-    includes = (TORCH / "include", TORCH / "include/torch/csrc/api/include", sysconfig.get_path("include"))
+    from torch.utils import cpp_extension  # only now, since it imports setuptools
+
+    includes = (
+        *cpp_extension.include_paths(),
+        sysconfig.get_path("include"),
+    )  # conda keeps torch's elsewhere
     command = [cxx, "-std=c++20", "-O2", "-w", "-fPIC", "-fvisibility=hidden", *(f"-I{i}" for i in includes)]
     command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", f"-DBACKEND={BACKEND}"]
     libraries = ("c10", "torch_cpu", "torch_python", f"torch_{BACKEND}")
-    command += [f"-L{TORCH / 'lib'}", "-Wl,--no-as-needed", *(f"-l{name}" for name in libraries)]
+    command += [
+        *(f"-L{folder}" for folder in LIBRARY_FOLDERS),
+        "-Wl,--no-as-needed",
+        *(f"-l{name}" for name in libraries),
+    ]
     version = f"{torch.__version__} {torch.version.git_version} {sys.version}"
     return compiler.shared_library(command, compiler.read_source("common/native/module.cpp"), ".cpp", version)
 
 
 def _driver() -> list[Any]:
     """The functions of plan.h's Driver."""
-    cuda, torch_cuda = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(str(TORCH / "lib/libtorch_cuda.so"))
+    cuda, torch_cuda = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL("libtorch_cuda.so")  # torch has loaded it
     return [*(getattr(cuda, name) for name in DRIVER_CALLS), torch_cuda.aoti_torch_get_current_cuda_stream]
 
 

@@ -71,7 +71,7 @@ class Patience {
 
     bool puts_off(int seen, int64_t bytes) {
         const Clock::time_point now = Clock::now();
-        if (seen >= enough || bytes > most_bytes || now - last_new >= calm || at::globalContext().deterministicAlgorithms()) return false;
+        if (seen >= enough || bytes > most_bytes || now - last_new >= calm) return false;
         return last_new = now, true;
     }
 };

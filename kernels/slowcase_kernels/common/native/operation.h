@@ -114,6 +114,11 @@ template <class T> auto make_node() {
     else return std::shared_ptr<T>(new T(), [](T* node) { deleteNode(node); });
 }
 
+// From torch 2.14 on, a new node is shown to the program's node_creation_hook.
+template <class T> void announce(const T& node) {
+    if constexpr (requires { fire_node_creation_hooks(node); }) fire_node_creation_hooks(node);
+}
+
 // What Function::apply does, less the parts that these do not need, which take longer than the launch.
 template <class T> at::Tensor tracked(const Operation& operation, const Plan& plan, const Operands& operands, int64_t option) {
     const auto node = make_node<Backward<T>>();
@@ -127,6 +132,7 @@ template <class T> at::Tensor tracked(const Operation& operation, const Plan& pl
     node->save_variables_to_ctx();
     const at::Tensor result = plan.run(operands, nullptr);
     torch::autograd::set_history(result, node);
+    announce(node);
     return result;
 }
 
@@ -143,6 +149,7 @@ at::Tensor tracked_cat(const Plan& plan, const Operands& operands, int64_t dim) 
     node->set_next_edges(std::move(edges));
     const at::Tensor result = plan.run(operands, nullptr);
     torch::autograd::set_history(result, node);
+    announce(node);
     return result;
 }
 
@@ -162,12 +169,17 @@ at::Tensor Operation::run(const Operands& operands, int64_t option, const at::Te
     is_tracked &= at::GradMode::is_enabled();
     if (is_dual || (is_tracked && (out || kind == UNTRACKED))) return {};
 
-    // A checkpoint's second pass must save the same tensors as its first, so no tracked product is put off.
-    const Plans::Found plan = plans.get(operands, option, out, insist || (is_tracked && kind == PRODUCT));
+    const Plans::Found plan = plans.get(operands, option, out, insist);
     if (!plan || (out && !insist && !is_apart(*out, operands, plan->in_place))) return {};
     if (out && !out->is_inference()) torch::autograd::impl::bump_version(*out);
+    if (kind == PRODUCT) {
+        try {
+            return is_tracked ? tracked<Product>(*this, *plan, operands, option) : plan->run(operands, out);
+        } catch (const c10::OutOfMemoryError&) {
+            return {};  // torch's needs no scratch
+        }
+    }
     if (!is_tracked) return plan->run(operands, out);
     if (kind == CAT) return tracked_cat(*plan, operands, option);
-    if (kind == PRODUCT) return tracked<Product>(*this, *plan, operands, option);
     return tracked<Transform>(*this, *plan, operands, option);
 }

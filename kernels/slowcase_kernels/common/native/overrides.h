@@ -17,22 +17,31 @@ struct Patch {
 
 bool is_worth_a_look(Operator op, int64_t bytes) {
     if (!patch->is_on || bytes < patch->least_bytes) return false;
-    // A kind's first call is torch's and the later ones are ours, whose products round differently.
+    // Our matmuls round otherwise than torch's.
     return op < MM || (patch->takes_products && !at::globalContext().deterministicAlgorithms());
 }
 
-// torch makes the first call of each kind, so that its errors, types and strides are the ones that are seen.
+// A plan allocates all that it needs before it launches anything, so torch can still take a call that has no room.
+template <class Original>
+Tensor run_or_leave(Operator op, const Plans::Found& plan, const Operands& operands, const Tensor* out, Original by_torch) {
+    if (!plan || (out && !is_apart(*out, operands, plan->in_place))) return by_torch();
+    try {
+        const Tensor result = plan->run(operands, out);
+        patch->taken[op]++;
+        return result;
+    } catch (const c10::OutOfMemoryError&) {
+        return by_torch();
+    }
+}
+
+// For operators that give torch's bits. torch makes the first call of each kind, so that its errors, types and strides
+// are the ones that are seen.
 template <class Original>
 Tensor offer(Operator op, int64_t dim, const Operands& operands, const Tensor* out, Original by_torch) {
     thread_local std::string key;
     const int64_t option = dim * OPERATORS + op;
     if (!describe(key, operands, option, out)) return by_torch();
-    if (const std::optional<Plans::Found> found = patch->plans.find(key)) {
-        const Plans::Found& plan = *found;
-        if (!plan || (out && !is_apart(*out, operands, plan->in_place))) return by_torch();
-        patch->taken[op]++;
-        return plan->run(operands, out);
-    }
+    if (const std::optional<Plans::Found> found = patch->plans.find(key)) return run_or_leave(op, *found, operands, out, by_torch);
     const std::string before = key;
     const Tensor result = by_torch();
     // The key changes if `out` was resized.
@@ -70,7 +79,10 @@ template <class Original> Tensor binary(Operator op, const Tensor& a, const Tens
 template <class Original> Tensor product(const Tensor& a, const Tensor& b, const Tensor* bias, bool is_plain, const Tensor* out, Original by_torch) {
     // Decoding makes hundreds of products a step with a few rows, and looking each up would cost it 1%.
     if (!is_plain || a.dim() != 2 || a.size(0) < LEAST_ROWS || !is_worth_a_look(MM, bytes_of(a) + bytes_of(b))) return by_torch();
-    return bias ? offer(ADDMM, 0, {{&a}, {&b}, {bias}}, out, by_torch) : offer(MM, 0, {{&a}, {&b}}, out, by_torch);
+    // A matmul is planned at its first call, so that the same operands give the same bits in every call.
+    const Operator op = bias ? ADDMM : MM;
+    const Operands operands = bias ? Operands{{&a}, {&b}, {bias}} : Operands{{&a}, {&b}};
+    return run_or_leave(op, patch->plans.get(operands, op, out, true), operands, out, by_torch);
 }
 
 #define TORCHS(call) [&]() -> Tensor { return call; }

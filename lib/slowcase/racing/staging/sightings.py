@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from slowcase.gpu import torch_internals
 from slowcase.racing.staging import arrays, variables
 from slowcase.racing.staging.uses import Uses
 from slowcase.racing.staging.variables import Holder
@@ -29,8 +30,6 @@ OURS = str(Path(__file__).parents[2])
 LIBRARY = re.compile(r"/((site|dist)-packages|lib/python[\d.]+|slowcase_kernels|torchinductor_\w+)/|^<frozen")
 NOT_LOOKED_INTO = ("slowcase.", "logging", "IPython", "threading", "queue")
 PLAIN_HOLDERS = ("types", "argparse", "collections")  # whose objects hold nothing but the user's values
-# The attributes of these modules mirror state in C++, which could not be put back with them.
-NATIVE_MODULES = ("torch.nn.parallel", "torch.distributed", "torch.jit", "torch._dynamo", "torch.fx")
 TRAINERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -151,7 +150,9 @@ class Sorter:
             self._seen |= {id(own): own for own in (part, *part.parameters(False), *part.buffers(False))}
         for path, part in parts:
             # A lazy module changes its class when it is first called.
-            is_native = any(base.__module__.startswith(NATIVE_MODULES) for base in type(part).__mro__)
+            is_native = any(
+                base.__module__.startswith(torch_internals.NATIVE_MODULES) for base in type(part).__mro__
+            )
             owner = "library" if is_native or any(map(is_lazy, part.parameters(False))) else "module"
             self._hold(variables.of_attributes(path, part), owner)
             yield from (Value(f"{path}.{key}", value, owner) for key, value in vars(part).items())

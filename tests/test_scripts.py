@@ -1,0 +1,230 @@
+"""Profiles of scripts, on the CPU."""
+
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import cloudpickle
+import pytest
+
+import slowcase as sc
+from slowcase import cli
+from slowcase.errors import UsageError
+from slowcase.process import runner
+from slowcase.profiling import loops
+
+pytestmark = pytest.mark.usefixtures("elsewhere")
+TRAINING = """import pathlib, sys, time, torch
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for epoch in range(2):
+    for batch in range(4):
+        time.sleep(0.05)
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+print("the script's own output")
+with pathlib.Path(__file__).with_name("runs").open("a") as file:
+    print(__name__, sys.argv[1:], file=file)
+"""
+INFERENCE = """import time, torch
+weights = []
+for _ in range(9):
+    weights.append(torch.randn(8, 8))
+turns = 0
+while (turns := turns + 1) < 9:
+    time.sleep(0.05)
+    for weight in weights:
+        weight @ weight
+"""
+STARVED = """import time, torch
+def load(items):
+    time.sleep(0.2)
+    return torch.ones(8)
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for x in torch.utils.data.DataLoader(range(60), num_workers=4, collate_fn=load):
+    model(x).sum().backward()
+    optimizer.step()
+"""
+LEFT_BY_A_RETURN = """import time, torch
+def find():
+    for number in range(9):
+        torch.ones(2)
+        if number == 2: return
+find()
+for _ in range(8):
+    time.sleep(0.05)
+    torch.ones(2)
+"""
+ENDLESS = """import queue, threading, time, torch
+import slowcase.profiling.steps
+slowcase.profiling.steps.ENOUGH_SECONDS = 0.5
+model = torch.nn.Linear(8, 8); optimizer = torch.optim.SGD(model.parameters(), 0.01)
+batches = queue.Queue(4)
+threading.Thread(target=lambda: [batches.put(number) for number in range(10**9)]).start()
+log = open("log", "w")
+try:
+    while True:
+        try:
+            batches.get(); model(torch.ones(8)).sum().backward(); optimizer.step(); time.sleep(0.01)
+            torch.save(model.state_dict(), "model.pt")
+        except:
+            continue
+finally:
+    torch.save(model.state_dict(), "model.pt")
+"""
+
+
+def script(source, name="s.py"):
+    Path(name).write_text(source)
+    return name
+
+
+def test_with_its_writes_kept_a_script_runs_once_with_its_arguments(capfd):
+    arguments = ["--lr", "3", "--csv", "--keep-writes", "--", "--out", "x"]
+    assert cli.main(["profile", script(TRAINING), *arguments]) == 0
+    assert Path("runs").read_text() == "__main__ ['--lr', '3', '--out', 'x']\n"
+    printed = capfd.readouterr()
+    assert printed.out.startswith("kernel,count,total_us")
+    assert (
+        "aten::addmm,1," in printed.out and "own output" in printed.err and "writes are real" in printed.err
+    )
+
+
+def test_a_script_that_never_ends_is_stopped_and_its_files_stay(capfd):
+    for name in ("model.pt", "log"):
+        Path(name).write_text("a week of training")
+    assert cli.main(["profile", script(ENDLESS), "--csv"]) == 0
+    assert Path("model.pt").read_text() == Path("log").read_text() == "a week of training"
+    said = capfd.readouterr().err
+    assert "was stopped after" in said and "was discarded" in said and "network" in said
+
+
+def test_a_script_with_no_steps_is_stopped_at_the_time_limit():
+    with pytest.raises(UsageError, match=r"stopped after 0\.3 s"):
+        sc.profile(script("while True: pass"), timeout=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "step", "where"),
+    [
+        (TRAINING, "optimizer.step()", "s.py:6"),
+        (INFERENCE, "loop at s.py:6", "s.py:7"),
+        (STARVED, "optimizer.step()", "s.py:7"),
+        ("import engine", "loop at engine.py:6", "engine.py:7"),
+        (LEFT_BY_A_RETURN, "loop at s.py:7", "s.py:8"),
+    ],
+    ids=["training", "inference", "starved", "in another module", "after a loop that returns"],
+)
+def test_a_scripts_steady_steps_are_found(source, step, where):
+    script(INFERENCE, "engine.py")
+    profile = sc.profile(script(source))
+    assert (profile.findings[0].kind, profile.findings[0].where) == ("host code", where)
+    assert step in profile.notes[0]
+    assert profile.startup_us > 0
+    assert sorted(path.name for path in Path().rglob("*")) == ["engine.py", "s.py"]
+
+
+@pytest.mark.slow
+def test_a_script_with_no_loop_starts_from_the_users_files_in_both_its_runs(capfd):
+    Path("count").write_text("")
+    source = "import sys, torch\nopen('count', 'a').write('x')\nprint(repr(open('count').read()))\n"
+    profile = sc.profile(script(source + "torch.ones(9).cumsum(0)\nsys.exit()"))
+    assert "ran twice" in profile.notes[0] and "aten::cumsum" in set(profile.operators.operator)
+    assert (capfd.readouterr().err, Path("count").read_text()) == ("'x'\n'x'\n", "")
+
+
+def test_a_script_that_fails_has_no_profile():
+    with pytest.raises(UsageError, match="status 3"):
+        sc.profile(script("raise SystemExit(3)"))
+
+
+@pytest.mark.slow
+def test_a_loop_that_has_no_marks_costs_bounded_memory():
+    source = "import torch\nx = torch.ones(4)\nany(x.neg() is None for _ in range(10**6))"
+    profile = sc.profile(script(source))
+    assert "only its first" in profile.notes[0] and 1000 < profile.operators.calls.sum() < 400_000
+
+
+@pytest.mark.slow
+def test_where_files_cannot_be_protected_a_script_is_neither_stopped_nor_repeated(monkeypatch, capfd):
+    monkeypatch.setattr(runner.platform, "machine", lambda: "aarch64")
+    hurried = "import slowcase.profiling.steps as steps; steps.ENOUGH_SECONDS = 0\n" + TRAINING
+    assert "cannot be protected" in sc.profile(script(hurried)).notes[-1]
+    with pytest.raises(UsageError, match="would take a second run"):
+        sc.profile(script("import torch\nopen('runs', 'a').write('once')"))
+    assert Path("runs").read_text() == "__main__ []\nonce"
+    assert "will run once, to its end" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ["for _ in range(9): torch.ones(2)", "torch.ones(2)"])
+def test_a_script_is_the_same_program_as_under_python(loop, capfd):
+    source = f"""import os, sys
+print("torch" in sys.modules, "numpy" in sys.modules, sys.path[0], sys.argv, __file__, __spec__)
+os.environ.update(OMP_NUM_THREADS="1", TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="1")
+import torch
+print(torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision, torch.initial_seed())
+{loop}"""
+    plain = subprocess.run(
+        [sys.executable, script(source.replace(", torch.initial_seed()", ""))], capture_output=True, text=True
+    )
+    sc.profile("s.py")
+    assert set(capfd.readouterr().err.splitlines()) == set(plain.stdout.splitlines())
+
+
+@pytest.mark.slow
+def test_other_compilers_and_picklers_take_a_function_whose_loop_is_marked(capfd):
+    source = """import joblib, numba, numpy, torch
+from safetensors.torch import load_file, save_file
+def total(values):
+    result = 0
+    for value in values:
+        result += value
+    return result
+values = numpy.arange(5)
+print(numba.njit(total)(values), *joblib.Parallel(2)(joblib.delayed(total)(values) for _ in range(2)))
+save_file({"w": torch.ones(1)}, "model.safetensors")
+compiled = torch.compile(total, fullgraph=True, backend="eager")
+for _ in range(8):
+    result = compiled([load_file("model.safetensors")["w"]] * 3)
+print(result.item())"""
+    Path("model.safetensors").write_text("a week of training")
+    sc.profile(script(source))
+    assert capfd.readouterr().err.endswith("10 10 10\n3.0\n")
+    assert Path("model.safetensors").read_text() == "a week of training"
+
+
+def test_a_marked_function_is_pickled_without_its_marks():
+    variables = {"__name__": "__main__"}
+    exec(
+        loops.compile_with_marks(b"def f():\n for n in range(3): pass\n return n", "s.py", variables),
+        variables,
+    )
+    pickled = cloudpickle.dumps(variables["f"])
+    assert pickle.loads(pickled)() == 2 and b"slowcase." not in pickled
+
+
+@pytest.mark.parametrize(("options", "saved"), [([], "old"), (["--keep-writes"], "first half,second half")])
+def test_ctrl_c_lets_a_script_finish_its_handler(options, saved):
+    source = """import time
+try:
+    print("ready", flush=True); time.sleep(100)
+except KeyboardInterrupt:
+    with open("model.pt", "w") as file:
+        file.write("first half,"); file.flush(); time.sleep(0.5); file.write("second half")
+    print(open("model.pt").read())"""
+    Path("model.pt").write_text("old")
+    with subprocess.Popen(
+        [sys.executable, "-m", "slowcase", "profile", script(source), "--csv", *options],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert process.stderr.readline() == "ready\n"
+        process.send_signal(signal.SIGINT)
+        assert "first half,second half" in process.stderr.read()
+    assert (process.returncode, Path("model.pt").read_text()) == (130, saved)

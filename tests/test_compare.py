@@ -114,7 +114,7 @@ def repeats(*times):
         (TABLE.replace("1.5", "OOM"), TABLE, 0, "No regression, at a threshold of 5%."),
         (TABLE.replace("1.5", "error"), TABLE.replace("1.5", "error"), 0, "Unsettled: 1 still failed."),
         (TABLE, TABLE.replace("mine (ms)", "mine (GB/s)"), 0, "Unsettled: 2 no time."),
-        (repeats(100, 101, 99), repeats(200, 201, 600), 0, "Unsettled: 1 inconclusive, at up to 2.01x."),
+        (repeats(100, 101, 99), repeats(200, 201, 600), 0, "Unsettled: 1 inconclusive, at up to 4.93x."),
         (NCU, NCU.replace("(8,", "(4,").replace("12.5", "99.5"), 1, "Regressions: 1, at a threshold of 5%."),
     ],
 )

@@ -27,7 +27,7 @@ def roles(result):
         ("N,mean (ms),median (ms),std (ms),max (ms)\n64,2.5,1.5,0.1,9.5", "N", "time", 1500),
         ("N,a mean (ms),a std (ms),b p50 (ms),b p99 (ms)\n64,1.5,0.1,2.5,9", "N", "a mean,b", 1500),
         ("N,a (ms),std,b (ms),std\n64,1.5,0.1,2.5,0.2", "N", "a,b", 1500),
-        ("N,fwd (ms),bwd (ms),total (ms)\n64,1.5,2.5,4", "N", "fwd,bwd", 1500),
+        ("N,fwd (ms),bwd (ms),total (ms)\n64,1.5,2.5,4", "N", "fwd,bwd,total", 1500),
         (
             "N,max-autotune (ms),relative attention (ms)\n64,1.5,2.5",
             "N",

@@ -92,7 +92,7 @@ def test_torchs_private_names_stand_in_one_module_a_package():
     assert users == {"slowcase.gpu.torch_internals", "slowcase_kernels.common.torch_internals"}
     for module in users:
         for name in re.findall(r"\btorch(?:\.\w+)*\._\w+(?:\.\w+)*", FILES[module].read_text()):
-            assert eval(name, {"torch": torch}) is not None
+            assert ("_cuda_" in name and not torch.version.cuda) or eval(name, {"torch": torch}) is not None
 
 
 def test_the_stopwatch_is_that_of_its_protocol():

@@ -112,7 +112,7 @@ def test_odd_products_are_taken_backwards_too_unless_they_are_to_be_left_alone(g
             [t.flatten() for t in (y, *torch.autograd.grad(y, [x, *layer.parameters()], y.sign()))]
         )
 
-    assert agree(step).items() >= {"addmm": 1, "mm": 2}.items()
+    assert agree(step).items() >= {"addmm": 2, "mm": 4}.items()
     with patch(products=False) as patched:
         step()
     torch.use_deterministic_algorithms(True)
@@ -126,9 +126,9 @@ def test_odd_products_are_taken_backwards_too_unless_they_are_to_be_left_alone(g
 def test_a_matmul_is_ours_in_every_call_whatever_the_clock_says(gpu, monkeypatch):
     monkeypatch.setattr(calls, "CALM_SECONDS", 1e6)
     weight, bias = torch.ones(200, 61).half(), torch.ones(61).half()
+    inputs = [torch.ones(rows, 200).half() for rows in range(16, 24)]
     with patch() as patched:
-        for rows in [*range(16, 24)] * 2:
-            x = torch.ones(rows, 200).half()
+        for x in inputs * 2:
             assert (x @ weight).min() == 200 and torch.addmm(bias, x, weight).max() == 201
     assert (patched.taken["mm"], patched.taken["addmm"]) == (16, 16)
 

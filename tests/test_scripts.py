@@ -152,7 +152,7 @@ def test_a_loop_that_has_no_marks_costs_bounded_memory():
 @pytest.mark.slow
 def test_where_files_cannot_be_protected_a_script_is_neither_stopped_nor_repeated(monkeypatch, capfd):
     monkeypatch.setattr(runner.platform, "machine", lambda: "aarch64")
-    hurried = "import slowcase.profiling.steps as steps; steps.ENOUGH_SECONDS = 0\n" + TRAINING
+    hurried = "import torch, slowcase.profiling.steps as steps; steps.ENOUGH_SECONDS = 0\n" + TRAINING
     assert "cannot be protected" in sc.profile(script(hurried)).notes[-1]
     with pytest.raises(UsageError, match="would take a second run"):
         sc.profile(script("import torch\nopen('runs', 'a').write('once')"))

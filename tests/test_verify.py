@@ -225,7 +225,7 @@ def counting_in_a_closure():
 def with_a_schedule_outside():
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
     torch.optim.lr_scheduler.StepLR(optimizer, 100)
-    return optimizer.step
+    return lambda: optimizer.step()
 
 
 def with_its_own_schedule():

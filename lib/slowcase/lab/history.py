@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from slowcase.casebook import fingerprints
 
+SHOWING = ("print", "display")
 MEASURING = ("race", "probe", "profile", "versus")  # methods of a lab
 
 
@@ -37,9 +38,9 @@ class Statement:
         self.binds = {part.id for part in stored if isinstance(part, ast.Name)}
         self.binds |= {part.name for part in nodes if isinstance(part, ast.FunctionDef | ast.ClassDef)}
         # A call whose result is dropped is there for its effect, on its object or on its arguments.
-        calls = [part for part in discarded if isinstance(part, ast.Call)]
+        calls = [part for part in discarded if isinstance(part, ast.Call) and _root_name(part) not in SHOWING]
         targets = [*(part for part in stored if not isinstance(part, ast.Name)), *calls]
-        self.mutates = set(filter(None, map(_root_name, targets))) - {"print", "display"}
+        self.mutates = set(filter(None, map(_root_name, targets)))
         self.mutates |= {part.id for call in calls for part in call.args if isinstance(part, ast.Name)}
         self.is_an_expression = isinstance(node, ast.Expr)
 

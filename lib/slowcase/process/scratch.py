@@ -86,6 +86,8 @@ class Scratch:
         if parent not in self._resolved_folders:
             self._resolved_folders[parent] = self.resolve(parent, True, links)
         folder, used_scratch = self._resolved_folders[parent]
+        if name == ".." and not os.path.isdir(self.place(folder)):
+            raise _error(errno.ENOENT)
         if name in ("", "."):
             return Resolved(folder, used_scratch)
         if name == "..":

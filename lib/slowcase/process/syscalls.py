@@ -107,11 +107,8 @@ PATHS: dict[int, list[PathArgument]] = {
     439: [_at(Use.READ, flags=3)],  # faccessat2
 }
 STOPPED = [*PATHS, CONNECT, BIND, GETCWD, GETDENTS64]
-CHANGE_LINKS = {
-    number
-    for number, paths in PATHS.items()
-    if any(path.use in (Use.CREATE, Use.REMOVE, Use.MOVE) for path in paths)
-}
+OF_THE_ENTRY = (Use.CREATE, Use.REMOVE, Use.MOVE)  # and not of the file that it names
+CHANGE_LINKS = {number for number, paths in PATHS.items() if any(path.use in OF_THE_ENTRY for path in paths)}
 # With AT_EMPTY_PATH in this argument the call is an fstat, which is frequent and needs no redirecting.
 FSTAT_FLAGS = {NEWFSTATAT: 3, STATX: 2}
 

@@ -60,6 +60,10 @@ class Host:
             self._watcher = script_runs.Whole(self._first_run, self._stop)
         self._watched_since = time.perf_counter()
 
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.close()
+
     def _report(self) -> None:
         result: dict[str, Any] = {
             "wall_ns": 1e9 * (time.perf_counter() - self._watched_since),
@@ -68,8 +72,8 @@ class Host:
             "imports_torch": bool(self._watcher),
         }
         try:
+            self._stop_watching()
             if self._watcher:
-                self._watcher.close()
                 result |= self._watcher.result()
         except TraceLost as error:
             result = {"refusal": str(error)}
@@ -96,11 +100,15 @@ class Host:
         vars(module).update(__file__=str(script), __builtins__=builtins, __loader__=loader, __cached__=None)
         try:
             exec(loops.compile_with_marks(script.read_bytes(), str(script), vars(module)), vars(module))
-        except BaseException as ending:
-            if not isinstance(ending, SystemExit) or ending.code:
-                if self._watcher:
-                    self._watcher.close()
+        except SystemExit as ending:
+            if ending.code:
+                self._stop_watching()
                 raise
+        except BaseException as error:
+            self._stop_watching()
+            scripts_part = error.__traceback__ and error.__traceback__.tb_next
+            sys.excepthook(type(error), error.with_traceback(scripts_part), scripts_part)
+            sys.exit(1)
         if os.getpid() != self._process:  # a forked child has run to the script's end
             return
         self._report()

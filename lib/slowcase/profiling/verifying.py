@@ -244,7 +244,7 @@ class Trials:
         try:
             self._try(parts, row)
         except KeyboardInterrupt:
-            _remove_empty_compiled_files(since=began)
+            _remove_empty_compiled_files(since=began - 1)  # a file's time is coarser than the clock
             raise
         except Exception as error:
             cause = str(error) if isinstance(error, UsageError) else first_line(error)

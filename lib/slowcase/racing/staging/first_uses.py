@@ -25,6 +25,8 @@ WITH_STATE = (torch.nn.Module, torch.cuda.CUDAGraph, *sightings.TRAINERS, *sight
 CONSTRUCTING = ("__init__", "__setstate__")
 # An object that the call itself makes is saved only here, once it has been moved, initialized and loaded.
 AT_WORK = ("_call_impl", "step", "zero_grad", "scale")
+# As a function's arguments, these have most likely just been made, and are no state.
+MADE_FOR_A_CALL = (torch.Tensor, np.ndarray, list, tuple, dict, Iterator)
 ADVANCING = {"next", "__next__", "send"}
 MOST_VISITS = 20  # of one of the user's functions, at which its arguments are looked at
 # Their objects count calls and fill caches, which is no state of the user's program.
@@ -84,12 +86,10 @@ class FirstUses:
         self._visits[code] += 1
         if self._visits[code] > MOST_VISITS:
             return
-        # An array or a container among its arguments is most likely one that the call has just made.
         values = [
             Value(name, value)
             for name, value in frame.f_locals.items()
-            if id(value) not in self._made_in_the_call
-            and not issubclass(type(value), torch.Tensor | np.ndarray | list | tuple | dict)
+            if id(value) not in self._made_in_the_call and not issubclass(type(value), MADE_FOR_A_CALL)
         ]
         self.advances_iterators |= not ADVANCING.isdisjoint(code.co_names)
         is_first = self._visits[code] == 1

@@ -13,7 +13,7 @@ import transform_cases
 from torch import nn
 
 from slowcase_kernels import patch, patching
-from slowcase_kernels.common import calls, native
+from slowcase_kernels.common import native
 
 pytestmark = pytest.mark.slow
 emulated = pytest.mark.parametrize("gpu", ["native"], indirect=True)
@@ -123,8 +123,7 @@ def test_odd_products_are_taken_backwards_too_unless_they_are_to_be_left_alone(g
 
 
 @emulated
-def test_a_matmul_is_ours_in_every_call_whatever_the_clock_says(gpu, monkeypatch):
-    monkeypatch.setattr(calls, "CALM_SECONDS", 1e6)
+def test_a_matmul_is_ours_in_every_call_from_the_first(gpu):
     weight, bias = torch.ones(200, 61).half(), torch.ones(61).half()
     inputs = [torch.ones(rows, 200).half() for rows in range(16, 24)]
     with patch() as patched:

@@ -63,9 +63,7 @@ def test_sqlite_and_the_shells_tools_write_only_to_the_scratch_folder():
         database.execute("pragma journal_mode=wal")
         database.execute("create table runs as select 1 as n")
     database.close()
-    insert = (
-        "import sqlite3; d = sqlite3.connect('runs.db'); d.execute('insert into runs values (2)'); d.commit()"
-    )
+    insert = "import sqlite3; sqlite3.connect('runs.db').executescript('insert into runs values (2)')"
     count = "import sqlite3; print(*sqlite3.connect('runs.db').execute('select count(*) from runs'))"
     line = f"""
         set -e; "$0" -S -c "{insert}"; "$0" -S -c "{count}"
@@ -111,8 +109,9 @@ def test_caches_are_written_for_real_but_not_one_that_holds_the_project(tmp_path
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "new/cache"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("HF_HOME", raising=False)
-    line = "cd $XDG_CACHE_HOME 2>&- || mkdir -p $XDG_CACHE_HOME; for folder in huggingface/hub/m mine; do "
-    line += "mkdir -p $XDG_CACHE_HOME/$folder; echo > draft; mv draft $XDG_CACHE_HOME/$folder/file; done; echo > kept"
+    line = """for folder in $XDG_CACHE_HOME/huggingface/hub/m $XDG_CACHE_HOME/mine; do
+        mkdir -p $folder; echo > draft; mv draft $folder/file
+    done; echo > kept"""
     protected(["sh", "-c", line])
     assert [str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/**/*") if path.is_file()] == [
         "new/cache/huggingface/hub/m/file"

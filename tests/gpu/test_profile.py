@@ -176,6 +176,7 @@ def work(count):
     return float(x[0])
 if __name__ == "__main__":
     with multiprocessing.get_context({method!r}).Pool(2) as pool: pool.map(work, [50, 50])
-    (worker := multiprocessing.get_context({method!r}).Process(target=work, args=[50])).start(); worker.join()""")
+    worker = multiprocessing.get_context({method!r}).Process(target=work, args=[50])
+    worker.start(); worker.join()""")
     traced = Command(f"{sys.executable} {script}", 120).traced().traced
     assert (traced.problem, sum("add" in one.name for one in traced.trace.activities)) == ("", 150)

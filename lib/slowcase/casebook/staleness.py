@@ -86,7 +86,7 @@ def _names(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def _offers(recording: Recording) -> list[set[Any]]:
-    """List what there is to choose from: each race's cases and contenders, and each axis's or argument's values."""
+    """List the choices: each race's cases and contenders, and the values of each axis or argument."""
     offers: dict[Any, set[Any]] = {}
     for entry in (*recording.races, *recording.probes):
         for case in entry.get("cases", [{"values": entry["arguments"], "entries": {}}]):

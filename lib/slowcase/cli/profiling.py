@@ -51,7 +51,7 @@ def _step(args: argparse.Namespace, words: Sequence[str]) -> Step:
 
 
 def profile(args: argparse.Namespace, words: Sequence[str]) -> int:
-    """Print a profile, and write its page. `words` are the target's arguments, or with no target, a command."""
+    """Print a profile, and write its page. `words` are the target's arguments, or else a command."""
     if args.csv:
         step = _step(args, words)
         table = Profile(step).kernels.round(4)

@@ -30,7 +30,7 @@ def spin(ticks: int) -> None:
 
 def has_context(device: int) -> bool:
     """Say whether this process has begun to use that GPU."""
-    return torch._C._cuda_hasPrimaryContext(device)
+    return bool(torch._C._cuda_hasPrimaryContext(device))  # type: ignore[attr-defined, unused-ignore]
 
 
 def distributions_validate() -> bool:

@@ -1,4 +1,4 @@
-"""Whether what has run in this kernel is the saved notebook. By hand, cells may be edited, skipped or rerun."""
+"""Whether what has run in this kernel is the saved notebook. By hand, cells may be edited or skipped."""
 
 import ast
 from collections import Counter

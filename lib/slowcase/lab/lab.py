@@ -34,7 +34,7 @@ RUN_ALL_SECONDS = 0.5
 
 
 def _stop_run_all_at_errors() -> None:
-    """Make Jupyter drop the cells that it is sent just after an error. An instant one comes before they do."""
+    """Make Jupyter drop the cells that come just after an error, since an instant one beats them."""
     if kernel := getattr(get_ipython(), "kernel", None):
         kernel.stop_on_error_timeout = max(kernel.stop_on_error_timeout, RUN_ALL_SECONDS)
 

@@ -193,7 +193,7 @@ class Redirector:
         if not given:
             self._guard_descriptor(call, use, argument.descriptor)
             return
-        # A final slash makes the kernel follow a link, but not one that is itself to be made, moved or removed.
+        # A final slash makes the kernel follow a link, unless that is what is made, moved or removed.
         path = given.rstrip("/") or "/" if use in syscalls.OF_THE_ENTRY else given
         resolved = self._resolve(call, path, argument.descriptor, follows_link)
         if use is Use.LABEL and self._scratch.is_protected(resolved.path) and os.path.isdir(resolved.path):

@@ -28,7 +28,7 @@ def _error(number: int) -> OSError:
 
 
 class Scratch:
-    """Keeps a program's changes in `folder`. What it writes under the `shared` folders is written for real."""
+    """Keeps a program's changes in `folder`. Those under the `shared` folders are made for real."""
 
     def __init__(self, folder: str, shared: Iterable[str]) -> None:
         self._root = f"{folder}/files"

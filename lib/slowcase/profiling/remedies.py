@@ -1,4 +1,4 @@
-"""Remedies that need no edit of the step. Each is a few lines to paste, and those very lines are what runs."""
+"""Remedies that need no edit of the step. Each is a few lines to paste, and those lines are what runs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -143,9 +143,10 @@ class Profile:
         """Where the time goes, how fast it could be, what to do first, and whether the machine is busy."""
         sentences = [self._where_it_goes(), self._how_fast(), self._what_to_do()]
         if self._step.paused_us:
+            share = self._step.paused_us / self.wall_us
             sentences.append(
-                f"But the machine is busy: the step waited for a core for {self._step.paused_us / self.wall_us:.0%} "
-                "of its time, which is in these figures, and no finding that those pauses could explain is listed."
+                f"But the machine is busy: the step waited for a core for {share:.0%} of its time. That is "
+                "in these figures, and no finding that it could explain is listed."
             )
         return " ".join(sentences)
 

@@ -47,6 +47,7 @@ class Host:
         self._process = os.getpid()
         self._environment = dict(os.environ)
         self._began = self._watched_since = time.perf_counter()
+        self._bytes_before = memory_limit.peak_bytes()
         self._watcher: BySteps | Whole | None = None
 
     def _after_torch(self) -> None:
@@ -58,7 +59,7 @@ class Host:
             # Tracing the GPU starts CUDA now, so settings like CUDA_VISIBLE_DEVICES must be in place.
             os.environ.update(self._first_run["variables"])
             self._watcher = script_runs.Whole(self._first_run, self._stop)
-        self._watched_since = time.perf_counter()
+        self._watched_since, self._bytes_before = time.perf_counter(), memory_limit.peak_bytes()
 
     def _stop_watching(self) -> None:
         if self._watcher:
@@ -67,7 +68,7 @@ class Host:
     def _report(self) -> None:
         result: dict[str, Any] = {
             "wall_ns": 1e9 * (time.perf_counter() - self._watched_since),
-            "peak_bytes": memory_limit.peak_bytes(),
+            "grown_bytes": memory_limit.peak_bytes() - self._bytes_before,
             "variables": dict(os.environ.items() - self._environment.items()),
             "imports_torch": bool(self._watcher),
         }

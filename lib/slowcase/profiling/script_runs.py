@@ -1,4 +1,4 @@
-"""The two ways of watching a script from inside its process. This is imported after the script's own torch."""
+"""The two ways of watching a script from inside its process, once it has imported torch."""
 
 import os
 import time
@@ -24,8 +24,8 @@ MOST_WHOLE_TRACE_BYTES = 32 << 20  # while it is recorded; reading it takes over
 
 
 def _wardens_cpu_ns() -> int:
-    """Return the CPU time of our parent, which handles our file calls. The number is clock_getcpuclockid's."""
-    return time.clock_gettime_ns((~os.getppid() << 3) | 2)
+    """Return the CPU time of our parent, which handles our file calls."""
+    return time.clock_gettime_ns((~os.getppid() << 3) | 2)  # the clock that clock_getcpuclockid gives
 
 
 class BySteps:
@@ -83,7 +83,7 @@ class Whole:
     """Traces all of a script that has no steady steps, or as much as fits in memory.
 
     Args:
-        first_run: What its first run reported: "wall_ns", "peak_bytes" and "device".
+        first_run: What its first run reported: "wall_ns", "grown_bytes" and "device".
         stop: Is called if the trace grows too large.
     """
 
@@ -94,11 +94,9 @@ class Whole:
         device = first_run.get("device", 0 if torch.cuda.is_available() else None)
         if device is not None:
             torch.cuda.synchronize(device)  # which makes its context, so that the GPU is traced
-        before = memory_limit.peak_bytes()
         self._watch = Watch()
         self._stack.enter_context(self._watch.timed())
-        profilers_own = memory_limit.peak_bytes() - before
-        most_bytes = max(before, first_run["peak_bytes"]) + profilers_own + MOST_WHOLE_TRACE_BYTES
+        most_bytes = memory_limit.peak_bytes() + first_run["grown_bytes"] + MOST_WHOLE_TRACE_BYTES
         self._stack.enter_context(memory_limit.watching_memory(most_bytes, self._cut_short))
 
     def _cut_short(self) -> None:

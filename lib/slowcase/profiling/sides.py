@@ -1,15 +1,20 @@
 """Time a step against its remedy, though a remedy's lines change the models and settings that both use."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from slowcase import timing
+from slowcase.gpu import tracer
 from slowcase.gpu.flags import Flags
 from slowcase.model.measurements import Entry
-from slowcase.profiling.remedies import Function
+from slowcase.profiling import graphs
+from slowcase.profiling.remedies import AUTOTUNE, GRAPH, Function
 from slowcase.racing.contender import Contender
 from slowcase.racing.race import FIRST_WARM_UP, no_inputs
 from slowcase.racing.sampling import Sampler
@@ -36,6 +41,39 @@ class OwnThread:
                 return call()
 
         return self._executor.submit(there).result()
+
+
+class TimedStep:
+    """A remedied step that adds up its own time, the making of it included, for the one-time cost."""
+
+    def __init__(self, apply: Callable[[], Function], names: Sequence[str]) -> None:
+        self.seconds = self.last_seconds = 0.0
+        self.function: Function  # without the timing
+        self._apply = apply
+        self._has_graph = GRAPH in names
+        self._thread = OwnThread() if AUTOTUNE in names else None
+
+    def _timed(self, call: Function) -> Any:
+        tracer.synchronize()
+        start = time.perf_counter()
+        result = call()
+        tracer.synchronize()
+        self.last_seconds = time.perf_counter() - start
+        self.seconds += self.last_seconds
+        return result
+
+    def _applied(self) -> Function:
+        with graphs.recovering() if self._has_graph else nullcontext():
+            return self._apply()
+
+    def made(self) -> Function:
+        """Run the remedies' lines, and return the step that they make, timed."""
+        if not self._thread:
+            self.function = self._timed(self._applied)
+        else:
+            tuned = self._timed(partial(self._thread.run, self._applied))
+            self.function = tuned if self._has_graph else partial(self._thread.run, tuned)
+        return partial(self._timed, self.function)
 
 
 class _AllMemory:

@@ -93,6 +93,18 @@ def _outputs(parts: dict[str, Part]) -> list[str]:
     return [name for name, part in parts.items() if part.kind == OUTPUT]
 
 
+def _fault_in(part: Part, want: Part, allowed: float) -> str | None:
+    """Say how a part differs from the step's, in words that go on from its name."""
+    if part.shape != want.shape:
+        return f"has shape {part.shape}, and the step's {want.shape}"
+    if part.not_finite != want.not_finite:
+        return f"has {part.not_finite} NaNs or infinities, and the step's {want.not_finite}"
+    distance, size = _distance(part, want), _norm(want) or _norm(part)
+    if distance > allowed:
+        return f"is off by {distance / size:.2g} of its size, where {allowed / size:.2g} is allowed"
+    return None
+
+
 def _renamed(parts: dict[str, Part], wanted: dict[str, Part]) -> dict[str, Part]:
     """Give a remedy's outputs the names of the step's, in order, if there are as many."""
     theirs, ours = _outputs(parts), _outputs(wanted)
@@ -101,7 +113,7 @@ def _renamed(parts: dict[str, Part], wanted: dict[str, Part]) -> dict[str, Part]
 
 
 class Standard:
-    """The step's own trajectory from the state that `keeper` restores. Raises Unchecked if that is no standard."""
+    """The step's own trajectory, from the state that `keeper` restores. Making one may raise Unchecked."""
 
     def __init__(
         self, step: Function, keeper: Keeper, new_recorder: Callable[[], Recorder], checked: tuple[int, ...]
@@ -118,10 +130,10 @@ class Standard:
         first = self._wanted.after[checked[0]]
         if not any(part.kind == OUTPUT or (part.kind != SETTING and _norm(part)) for part in first.values()):
             raise Unchecked("it returns nothing, and changes no model or tensor")
-        if not _outputs(first) or any(not part.not_finite for part in first.values() if part.kind == OUTPUT):
-            self._refuse_if_unsteady()
-        elif all(part.not_finite == math.prod(part.shape) for part in first.values() if part.kind == OUTPUT):
+        outputs = [first[name] for name in _outputs(first)]
+        if outputs and all(0 < part.not_finite == math.prod(part.shape) for part in outputs):
             raise Unchecked("its result is NaN or infinite")
+        self._refuse_if_unsteady()
 
     @property
     def has_effects(self) -> bool:
@@ -213,16 +225,10 @@ class Standard:
                 yield f"it gives {len(_outputs(parts))} outputs, and the step {len(_outputs(wanted))}"
             shared = [name for name in wanted if name in parts]
             if not any(wanted[name].kind == OUTPUT or _norm(wanted[name]) for name in shared):
-                yield "it shares no output and no weight's name with the step, so nothing shows it to be right"
+                yield "it shares no output and no weight's name with the step, so nothing can be compared"
             for name in shared:
-                part, want = parts[name], wanted[name]
-                if part.shape != want.shape:
-                    yield f"{name} has shape {part.shape}, and the step's {want.shape}"
-                elif part.not_finite != want.not_finite:
-                    yield f"{when}, {name} has {part.not_finite} NaNs or infinities, and the step's {want.not_finite}"
-                elif (distance := _distance(part, want)) > allowances[name]:
-                    size = _norm(want) or _norm(part)
-                    yield f"{when}, {name} is off by {distance / size:.2g} of its size, where {allowances[name] / size:.2g} is allowed"
+                if fault := _fault_in(parts[name], wanted[name], allowances[name]):
+                    yield f"{when}, {name} {fault}"
             updates = [name for name in shared if wanted[name].kind == UPDATE and wanted[name].epsilon]
             size, other = _size_of_updates(wanted, updates), _size_of_updates(parts, updates)
             spread = max(abs(_size_of_updates(run.after[number], updates) - size) for run in runs)
@@ -231,6 +237,8 @@ class Standard:
 
     def judge(self, got: Trajectory) -> Judgement:
         """Compare a remedy's steps with the step's own."""
+        if not any(self._faults(got, [self._repeated])):  # then it needs no more evidence
+            return Judgement(None, [])
         fault = next(self._faults(got, self._nudged), None)
         if not fault or not self._wanted.is_random:
             return Judgement(fault, [])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -35,31 +36,46 @@ class Trajectory:
     is_random: bool = False
 
 
+@lru_cache(maxsize=256)
+def _signs(rows: int, chunk: int, device: torch.device) -> torch.Tensor:
+    """Return a column of 1 and -1 that looks random, and is the same in every run."""
+    generator = torch.Generator().manual_seed(chunk)
+    return (2 * torch.randint(2, (rows, 1), generator=generator, device="cpu") - 1).to(device, torch.float64)
+
+
+def _summed(flat: torch.Tensor, places: int) -> torch.Tensor:
+    """Sum the finite elements into that many places, with signs. One more place counts the others."""
+    sums = torch.zeros(places + 1, dtype=torch.float64, device=flat.device)
+    for number, chunk in enumerate(flat.split(accuracy.CHUNK // places * places)):
+        rows = torch.nn.functional.pad(chunk.double(), (0, -len(chunk) % places)).view(-1, places)
+        finite = rows.nan_to_num(0, 0, 0)
+        sums[-1] += (finite != rows).sum()
+        sums[:-1] += finite.mul_(_signs(len(rows), number, flat.device)).sum(0)
+    return sums
+
+
 def _part(kind: str, value: Any) -> Part:
-    """Sum the elements into a fixed number of places, with random signs that depend only on the size."""
     tensor = arrays.values_of(value)
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
-    places = min(len(flat), OUTPUT_SUMS if kind == OUTPUT else OTHER_SUMS) or 1
-    sums = torch.zeros(places, dtype=torch.float64, device=flat.device)
-    not_finite, signs = 0, torch.Generator().manual_seed(len(flat))
-    for chunk in flat.split(accuracy.CHUNK // places * places):
-        chunk = chunk.double()
-        not_finite += int(len(chunk) - chunk.isfinite().sum())
-        rows = torch.nn.functional.pad(chunk.nan_to_num(0, 0, 0), (0, -len(chunk) % places)).view(-1, places)
-        row_signs = torch.randint(2, (len(rows), 1), generator=signs, device="cpu").to(rows) * 2 - 1
-        sums += (rows * row_signs).sum(0)
-    return Part(kind, tuple(tensor.shape), sums.cpu(), not_finite, precision.epsilon(tensor))
+    places = OUTPUT_SUMS if kind == OUTPUT else OTHER_SUMS
+    if len(flat) <= places:
+        values = flat.to("cpu", torch.float64)
+        sums = values.nan_to_num(0, 0, 0)
+        not_finite = (sums != values).sum()
+    else:
+        sums, not_finite = _summed(flat, places).cpu().split([places, 1])
+    return Part(kind, tuple(tensor.shape), sums, int(not_finite), precision.epsilon(tensor))
 
 
 def _numbers(owner: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for node in trees.walk(dict(values)):
-        is_a_number = isinstance(node.value, int | float) and not isinstance(node.value, bool)
-        if is_a_number or isinstance(node.value, torch.Tensor):
-            yield f"the {trees.label(str(node.path[0]), node.path[1:])} of {owner}", node.value
+    for key, value in values.items():
+        for path, leaf, _, _ in trees.walk(value):
+            if isinstance(leaf, int | float | torch.Tensor) and not isinstance(leaf, bool):
+                yield f"the {trees.label(str(key), path)} of {owner}", leaf
 
 
 def of_trainers(uses: Uses, names: Mapping[int, str]) -> dict[str, Any]:
-    """Return the numbers and tensors in optimizers, schedulers and scalers. `names` are the weights', by id."""
+    """Return the numbers and tensors in optimizers, schedulers and scalers. `names` are of the weights."""
     parts: dict[str, Any] = {}
     for trainer in uses.optimizers:
         if not isinstance(trainer, torch.optim.Optimizer):

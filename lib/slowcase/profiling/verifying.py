@@ -4,7 +4,7 @@ import gc
 import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,20 +14,20 @@ from slowcase import timing
 from slowcase.casebook import recording
 from slowcase.errors import UsageError, first_line, unknown
 from slowcase.explaining import rules
-from slowcase.gpu import flags, torch_internals, tracer
+from slowcase.gpu import flags
 from slowcase.model import stats
 from slowcase.model.measurements import Case, Entry
 from slowcase.model.step import Step
-from slowcase.profiling import graphs, remedies, sides
-from slowcase.profiling.remedies import ANOTHER_STEP, AUTOTUNE, BUILT_IN, COMPILE, GRAPH, Function, Remedy
-from slowcase.profiling.sides import Side
+from slowcase.profiling import compile_cache, graphs, remedies, sides
+from slowcase.profiling.remedies import ANOTHER_STEP, BUILT_IN, COMPILE, GRAPH, Function, Remedy
+from slowcase.profiling.sides import Side, TimedStep
 from slowcase.profiling.step_checks import Standard, Unchecked
 from slowcase.profiling.trajectories import Recorder
 from slowcase.racing.checking.referee import Referee
 from slowcase.racing.contender import Contender
 from slowcase.racing.race import no_inputs
 from slowcase.racing.staging import state
-from slowcase.racing.staging.keeper import Keeper
+from slowcase.racing.staging.keeper import FirstCall, Keeper
 from slowcase.racing.staging.sightings import TRAINERS
 from slowcase.racing.staging.stage import Stage
 from slowcase.racing.staging.uses import Uses
@@ -53,18 +53,6 @@ def _users(name: str, function: Callable[..., Any]) -> Remedy:
     return Remedy(name, wrap=lambda _: function, group=ANOTHER_STEP)
 
 
-def _remove_empty_compiled_files(since: float) -> None:
-    """Remove what an interrupted compiler has left in torch's cache. Each later try would load it, and fail."""
-    for path in torch_internals.compilers_cache().rglob("*") if torch_internals.has_compiler() else ():
-        with suppress(OSError):
-            if (
-                path.suffix in (".so", ".o", ".gch", ".cubin")
-                and not path.stat().st_size
-                and path.stat().st_mtime >= since
-            ):
-                path.unlink()
-
-
 def _refereed(step: Function, other: Function) -> Entry:
     """Check one call as a race does, which also finds an output that was never written."""
     with (stage := Stage(no_inputs, [step, other])).in_use():
@@ -77,39 +65,6 @@ def _is_missed(trainer: object, uses: Uses) -> bool:
     """Say whether a remedy has no optimizer, scheduler or scaler of its own in this one's place."""
     kind = next(kind for kind in TRAINERS if isinstance(trainer, kind))
     return not any(isinstance(own, kind) for own in uses.optimizers)
-
-
-class TimedStep:
-    """A remedied step that adds up its own time, the making of it included, for the one-time cost."""
-
-    def __init__(self, apply: Callable[[], Function], names: Sequence[str]) -> None:
-        self.seconds = self.last_seconds = 0.0
-        self.function: Function  # without the timing
-        self._apply = apply
-        self._has_graph = GRAPH in names
-        self._thread = sides.OwnThread() if AUTOTUNE in names else None
-
-    def _timed(self, call: Function) -> Any:
-        tracer.synchronize()
-        start = time.perf_counter()
-        result = call()
-        tracer.synchronize()
-        self.last_seconds = time.perf_counter() - start
-        self.seconds += self.last_seconds
-        return result
-
-    def _applied(self) -> Function:
-        with graphs.recovering() if self._has_graph else nullcontext():
-            return self._apply()
-
-    def made(self) -> Function:
-        """Run the remedies' lines, and return the step that they make, timed."""
-        if not self._thread:
-            self.function = self._timed(self._applied)
-        else:
-            tuned = self._timed(partial(self._thread.run, self._applied))
-            self.function = tuned if self._has_graph else partial(self._thread.run, tuned)
-        return partial(self._timed, self.function)
 
 
 class Trials:
@@ -152,7 +107,7 @@ class Trials:
             return error
 
     def _predicted(self, parts: Sequence[Remedy]) -> float | None:
-        """A shorter kernel wins nothing while the host is what the step waits for."""
+        """Return the speed-up that the findings promise. A shorter kernel wins nothing if the host lags."""
         if not all(part.lines for part in parts):
             return None
         profile, won = self.profile, [f for f in self._findings if any(part.wins(f) for part in parts)]
@@ -166,8 +121,8 @@ class Trials:
         host = launches * (profile.busy_us + idle) if is_host_bound else 0
         return profile.wall_us / max(busy + (0 if is_host_bound else idle), host)
 
-    def _uses_of(self, own: Sequence[Remedy]) -> Uses:
-        """Watch a call of the user's own remedies, which may bring models of their own, and return its uses."""
+    def _first_call_of(self, own: Sequence[Remedy]) -> FirstCall:
+        """Watch a call of the user's own remedies, which may bring models of their own."""
         first = self._keeper.watch(
             [part.wrap for part in own], lambda _: remedies.apply(own, self.step, {})()
         )
@@ -180,7 +135,7 @@ class Trials:
                 *(one for one in steps_uses.optimizers if _is_missed(one, uses)),
                 *uses.optimizers,
             ]
-        return uses
+        return first
 
     @contextmanager
     def _from_the_start(self) -> Iterator[None]:
@@ -193,17 +148,16 @@ class Trials:
     ) -> tuple[Side, Entry]:
         """Apply the remedies and record their steps. Returns their side, and an entry with the verdict."""
         names, own = [part.name for part in parts], [part for part in parts if part.wrap]
-        began = time.perf_counter()
         with self._from_the_start():
-            uses = self._uses_of(own) if own else self._first.uses
-        once_s = max(0.0, time.perf_counter() - began - self.profile.wall_us / 1e6) if own else 0.0
+            first = self._first_call_of(own) if own else self._first
+        once_s = max(0, first.nanoseconds - self._first.nanoseconds) / 1e9
         if GRAPH in names:
             with self._from_the_start():
                 eager = remedies.apply(own, self.step, {})
                 graphs.refuse_unless_safe(eager, self._keeper, self.profile, len(self._gpus))
         with self._from_the_start():
             is_another_step = any(part.group == ANOTHER_STEP for part in parts)
-            recorder = Recorder(uses, {} if is_another_step else self._arrays)
+            recorder = Recorder(first.uses, {} if is_another_step else self._arrays)
             step = TimedStep(partial(remedies.apply, parts, self.step, self._models), names)
             trajectory = standard.record(recorder, step.made, sum(part.steps_taken for part in parts))
             side = Side(step.function, self._keeper.uses)
@@ -244,13 +198,13 @@ class Trials:
         try:
             self._try(parts, row)
         except KeyboardInterrupt:
-            _remove_empty_compiled_files(since=began - 1)  # a file's time is coarser than the clock
+            compile_cache.remove_empty_files(since=began - 1)  # a file's time is coarser than the clock
             raise
         except Exception as error:
             cause = str(error) if isinstance(error, UsageError) else first_line(error)
-            if "file too short" in str(error):
-                _remove_empty_compiled_files(since=0)
-                cause = "an interrupted compiler had left an empty file in torch's cache. It is gone: start Python again"
+            if compile_cache.SYMPTOM in str(error):
+                compile_cache.remove_empty_files()
+                cause = compile_cache.MENDED
             row["failure"] = recording.without_paths(cause)[:400]
         gc.collect()  # a graph holds its memory
         return row
@@ -262,7 +216,7 @@ def _speedup(row: dict[str, Any]) -> stats.Interval:
 
 
 def _combinations(tried: list[tuple[Remedy, stats.Interval]]) -> list[list[Remedy]]:
-    """All that helped; and those with a graph too, since faster kernels can leave a step launch-bound."""
+    """Combine all that helped, with a graph too, since faster kernels can leave a step launch-bound."""
     winners = [
         (remedy, gain.ratio)
         for remedy, gain in tried

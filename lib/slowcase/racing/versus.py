@@ -177,7 +177,7 @@ def measure(
     same_output: str | None = None,
     titles: Sequence[str] | None = None,
 ) -> Any:
-    """Race two shell lines. Raises if the first fails, since there is then nothing to hold the second against.
+    """Race two shell lines. Raises if the first fails, which leaves nothing to hold the second against.
 
     The result may be saved and passed on. So it calls the commands by their `titles`, or else by their
     programs' names, and what they print goes only to standard error.

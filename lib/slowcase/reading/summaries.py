@@ -1,4 +1,4 @@
-"""A row for each kernel, with its mean time: `nsys stats`, and the statistics of rocprof and rocprof-compute."""
+"""A row for each kernel, with its mean time: from `nsys stats`, rocprof and rocprof-compute."""
 
 import re
 

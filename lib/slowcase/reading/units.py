@@ -64,7 +64,7 @@ THINGS = re.compile(
 
 
 def _divides_by_time(name: str) -> bool | None:
-    """Say whether a name's unit of time is a denominator, as in tokens/ms. None if the name leaves it open."""
+    """Say whether a name's unit of time is a denominator, as in tokens/ms. None if that is unclear."""
     words = [word.lower() for word in WORD.findall(name)]
     names_a_rate = not RATE_WORDS.isdisjoint(words)
     for subject, divider, unit in zip(words, words[1:], words[2:], strict=False):
@@ -73,7 +73,7 @@ def _divides_by_time(name: str) -> bool | None:
                 return False
             is_a_rate = names_a_rate or THINGS.fullmatch(subject) or divider == "per" or unit in SECONDS
             return True if is_a_rate else None
-    if re.search(r"(?<![a-z])s ?\^?[-−⁻][1¹]", name):
+    if re.search(r"(?<![a-z])s ?\^?[-\u2212]1", name):
         return True
     if not TIME_WORDS.isdisjoint(words) or TIME_UNITS.isdisjoint(words[-1:]) or words[-1] in ("min", "h"):
         return False

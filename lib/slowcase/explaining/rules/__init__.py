@@ -73,7 +73,7 @@ def everything(step: Step) -> list[Finding]:
 
 
 def _could_be_pauses(finding: Finding, step: Step) -> bool:
-    """Say whether waiting for a core explains it. On a GPU that looks like host code, and on a CPU like anything."""
+    """Say whether waiting for a core explains it. In a GPU's step, that looks only like host code."""
     return finding.us <= step.paused_us and (not step.on_gpu or finding.kind == "host code")
 
 

@@ -47,7 +47,7 @@ def _reason(call: str) -> str:
 
 
 def _blocks_the_host(call: ApiCall, copy: Activity) -> bool:
-    """Say whether the host waits for this copy. Without Async in its name it does, even from pinned memory."""
+    """Say whether the host waits for this copy. Unless it is Async it does, even from pinned memory."""
     is_synchronous = "Memcpy" in call.name and "Async" not in call.name
     if call.waits or (is_synchronous and re.search("Hto|toH", copy.name)):
         return True

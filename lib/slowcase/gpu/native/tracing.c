@@ -2,6 +2,7 @@
 #include "common.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
@@ -106,7 +107,7 @@ static void before_exit(void) {
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += FINISHING_SECONDS;
     sem_post(&is_ending);
-    sem_timedwait(&has_finished, &deadline);
+    while (sem_timedwait(&has_finished, &deadline) && errno == EINTR) continue;  // a pool terminates its workers as they end
 }
 
 // The handler is for one use, so the signal that is sent again ends the process.

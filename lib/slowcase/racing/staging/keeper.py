@@ -60,7 +60,8 @@ class Keeper:
     def _save(self, sighting: Sighting) -> None:
         seen = sighting.uses
         tensors = {name: tensor for name, tensor in seen.tensors.items() if self._unknown([tensor])}
-        new = Uses(*map(self._unknown, (seen.modules, seen.optimizers, seen.generators)), tensors)
+        modules, optimizers = self._unknown(seen.modules), self._unknown(seen.optimizers)
+        new = Uses(modules, optimizers, self._unknown(seen.generators), tensors)
         self.uses.extend(new)
         self._holders += sighting.in_modules + (sighting.holders if self._keeps_variables else [])
         if new.generators:
@@ -119,7 +120,7 @@ class Keeper:
         return first
 
     def restore_tensors(self) -> None:
-        """Put back the weights, optimizers, arrays and random states. What was saved first has the last word."""
+        """Put back the weights, optimizers, arrays and random states, the earliest saved last."""
         for state in reversed(self._states):
             state.close()
         for snapshot in self._snapshots:
@@ -166,7 +167,7 @@ class Keeper:
             self._save(Sighting(Uses(optimizers=[optimizer])))
 
     def saving_late_optimizers(self) -> AbstractContextManager[object]:
-        """Return a context that saves any optimizer, with its weights, that first steps in an unwatched call."""
+        """Return a context that saves an optimizer, with its weights, if it first steps in a later call."""
         return register_optimizer_step_pre_hook(self._before_optimizer)
 
     @contextmanager

@@ -42,7 +42,7 @@ def is_users_code(code: CodeType) -> bool:
 def _is_users_module(name: str) -> bool:
     if name == "__main__" or name not in sys.modules:
         return True
-    path = vars(sys.modules[name]).get("__file__")
+    path: str = vars(sys.modules[name]).get("__file__") or ""
     return bool(path) and not LIBRARY.search(path) and not path.startswith(OURS)
 
 

@@ -168,8 +168,8 @@ def test_a_signal_is_passed_on_once_and_the_program_may_finish_its_save(number):
     code = f"""
 import signal, time
 def save(*_):
-    file = open('model', 'a'); file.write('first half,'); file.flush(); time.sleep(0.5); file.write('second half')
-    file.close(); raise SystemExit
+    file = open('model', 'a'); file.write('first half,'); file.flush(); time.sleep(0.5)
+    file.write('second half'); file.close(); raise SystemExit
 signal.signal({int(number)}, save); print(flush=True); time.sleep(60)"""
     process = start(f'{sys.executable} -S -c "{code}"; true')
     process.stdout.readline()

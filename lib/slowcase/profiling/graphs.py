@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
 import torch
 
@@ -59,7 +60,7 @@ def what_would_freeze(step: Function, keeper: Keeper) -> str | None:
 
 
 def refuse_unless_safe(step: Function, keeper: Keeper, profile: Step, gpus: int) -> None:
-    """Raise a UsageError, or torch's own, that says why a graph would not do what the step does."""
+    """Raise a UsageError that says why a graph would not do what the step does."""
     if gpus > 1:
         raise UsageError("a graph holds the work of one GPU, and the step uses several")
     if (skipped := profile.idle_us(HOST_CODE, COMPILING) / profile.wall_us) > MOST_SKIPPED:
@@ -69,8 +70,16 @@ def refuse_unless_safe(step: Function, keeper: Keeper, profile: Step, gpus: int)
             raise UsageError(f"a graph needs the {type(optimizer).__name__} to be made with capturable=True")
     if frozen := what_would_freeze(step, keeper):
         raise UsageError(f"a graph would freeze {frozen}")
-    with _waits_refused():
-        step()
+
+
+def refusing_waits_in_a_capture(step: Function) -> Function:
+    """Wrap the step so that a wait raises before CUDA sees it. Libraries leave some out while capturing."""
+
+    def guarded() -> Any:
+        with _waits_refused() if torch.cuda.is_current_stream_capturing() else nullcontext():
+            return step()
+
+    return guarded
 
 
 @contextmanager

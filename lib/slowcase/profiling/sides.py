@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,8 +12,8 @@ from slowcase import timing
 from slowcase.gpu import tracer
 from slowcase.gpu.flags import Flags
 from slowcase.model.measurements import Entry
-from slowcase.profiling import graphs
-from slowcase.profiling.remedies import AUTOTUNE, GRAPH, Function
+from slowcase.profiling import graphs, remedies
+from slowcase.profiling.remedies import AUTOTUNE, GRAPH, Function, Remedy
 from slowcase.racing.contender import Contender
 from slowcase.racing.race import FIRST_WARM_UP, no_inputs
 from slowcase.racing.sampling import Sampler
@@ -46,12 +45,13 @@ class OwnThread:
 class TimedStep:
     """A remedied step that adds up its own time, the making of it included, for the one-time cost."""
 
-    def __init__(self, apply: Callable[[], Function], names: Sequence[str]) -> None:
+    def __init__(self, parts: Sequence[Remedy], step: Function, models: dict[str, torch.nn.Module]) -> None:
         self.seconds = self.last_seconds = 0.0
-        self.function: Function  # without the timing
-        self._apply = apply
-        self._has_graph = GRAPH in names
-        self._thread = OwnThread() if AUTOTUNE in names else None
+        self.function = step  # without the timing
+        self._parts = parts
+        self._models = models
+        self._has_graph = parts[-1].name == GRAPH  # which always comes last
+        self._thread = OwnThread() if any(part.name == AUTOTUNE for part in parts) else None
 
     def _timed(self, call: Function) -> Any:
         tracer.synchronize()
@@ -63,8 +63,11 @@ class TimedStep:
         return result
 
     def _applied(self) -> Function:
-        with graphs.recovering() if self._has_graph else nullcontext():
-            return self._apply()
+        if not self._has_graph:
+            return remedies.apply(self._parts, self.function, self._models)
+        inner = remedies.apply(self._parts[:-1], self.function, self._models)
+        with graphs.recovering():
+            return remedies.apply(self._parts[-1:], graphs.refusing_waits_in_a_capture(inner), self._models)
 
     def made(self) -> Function:
         """Run the remedies' lines, and return the step that they make, timed."""

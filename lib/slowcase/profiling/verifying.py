@@ -147,18 +147,18 @@ class Trials:
         self, parts: Sequence[Remedy], standard: Standard, row: dict[str, Any]
     ) -> tuple[Side, Entry]:
         """Apply the remedies and record their steps. Returns their side, and an entry with the verdict."""
-        names, own = [part.name for part in parts], [part for part in parts if part.wrap]
+        own = [part for part in parts if part.wrap]
         with self._from_the_start():
             first = self._first_call_of(own) if own else self._first
         once_s = max(0, first.nanoseconds - self._first.nanoseconds) / 1e9
-        if GRAPH in names:
+        if parts[-1].name == GRAPH:
             with self._from_the_start():
                 eager = remedies.apply(own, self.step, {})
                 graphs.refuse_unless_safe(eager, self._keeper, self.profile, len(self._gpus))
         with self._from_the_start():
             is_another_step = any(part.group == ANOTHER_STEP for part in parts)
             recorder = Recorder(first.uses, {} if is_another_step else self._arrays)
-            step = TimedStep(partial(remedies.apply, parts, self.step, self._models), names)
+            step = TimedStep(parts, self.step, self._models)
             trajectory = standard.record(recorder, step.made, sum(part.steps_taken for part in parts))
             side = Side(step.function, self._keeper.uses)
         row["once_s"] = once_s + max(0.0, step.seconds - standard.checked[-1] * step.last_seconds)

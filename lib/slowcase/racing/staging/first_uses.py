@@ -78,7 +78,8 @@ class FirstUses:
         is_new = id(owner) not in self._of_libraries and id(owner) not in self._made_in_the_call
         if is_new and package not in BOOKKEEPERS and package not in sys.stdlib_module_names:
             self._of_libraries[id(owner)] = owner
-            if type(getattr(owner, "__dict__", None)) is dict:
+            attributes = getattr(owner, "__dict__", None)
+            if type(attributes) is dict and attributes:  # one that has none yet is being copied
                 self._on_new(Sighting(holders=[variables.of_counters(owner)]))
 
     def _on_users_function(self, frame: FrameType) -> None:

@@ -101,8 +101,11 @@ def of_named_attributes(name: str, owner: object, keys: Collection[str]) -> Hold
 def of_counters(owner: object) -> Holder:
     """Watch the numbers in a library's object. They are not put back, since the rest of it would not be."""
 
+    attributes = vars(owner)
+    keys = [key for key, value in attributes.copy().items() if type(value) in (int, float)]
+
     def read() -> Values:
-        return {key: value for key, value in vars(owner).copy().items() if type(value) in (int, float)}
+        return {key: attributes.get(key) for key in keys}
 
     return Holder(lambda key: f"{type(owner).__name__}.{key}", read, None)
 

@@ -17,8 +17,8 @@ from typing import Any
 from cause_trials import Trial, known, planted, public_kernels, public_libraries
 
 import slowcase as sc
-from slowcase.explaining.explanation import explain
 from slowcase.files import read_json
+from slowcase.results.explanation import explain
 
 Makers = dict[str, Callable[[], Trial]]
 

@@ -16,11 +16,11 @@ from slowcase import cli
 from slowcase.assembly import nvidia
 from slowcase.errors import MissingTool, UsageError
 from slowcase.explaining import facts, rules
-from slowcase.explaining.explanation import explain
 from slowcase.model import chrome
 from slowcase.model.measurements import Case, Entry
 from slowcase.racing import ncu
 from slowcase.racing.kernel_finder import KernelFinder
+from slowcase.results.explanation import explain
 from slowcase.results.result import Result
 from slowcase_kernels.common import runtime
 

@@ -18,9 +18,9 @@ from slowcase import cli, timing
 from slowcase.errors import UsageError
 from slowcase.gpu import ceilings, contention, devices, torch_internals
 from slowcase.model.step import Step
-from slowcase.profiling import steps, watching
-from slowcase.profiling.pace import Pace
+from slowcase.profiling import steady_steps, watching
 from slowcase.profiling.result import Profile
+from slowcase.tracing.pace import Pace
 
 
 @pytest.fixture(autouse=True)
@@ -126,23 +126,23 @@ def test_a_finding_that_goes_below_the_floor_says_how():
 
 
 def test_no_profiler_runs_while_a_range_of_an_earlier_one_closes():
-    finder, profiling = steps.StepFinder(), []
+    finder, profiling = steady_steps.StepFinder(), []
     for _ in range(8):
         torch.ones(2).neg()
-        finder.tick(steps.OPTIMIZER)
+        finder.tick(steady_steps.OPTIMIZER)
         profiling.append(torch_internals.is_profiling())
     assert (sum(profiling), (True, True) in pairwise(profiling)) == (2, False)
     assert finder.steady().usual_watch().was_followed
 
 
 def test_a_step_that_evaluates_is_not_taken_for_the_usual_one():
-    finder = steps.StepFinder()
+    finder = steady_steps.StepFinder()
     for number in range(22):
         torch.ones(2).neg()
         if number == 17:
             torch.ones(2).cumsum(0)
             time.sleep(0.5)
-        finder.tick(steps.OPTIMIZER)
+        finder.tick(steady_steps.OPTIMIZER)
     loop = finder.steady()
     assert loop.watches[1].length_ns > 5e8
     assert loop.usual_watch() is loop.watches[0]

@@ -59,8 +59,8 @@ for _ in range(8):
     torch.ones(2)
 """
 ENDLESS = """import queue, threading, time, torch
-import slowcase.profiling.steps
-slowcase.profiling.steps.ENOUGH_SECONDS = 0.5
+import slowcase.profiling.steady_steps
+slowcase.profiling.steady_steps.ENOUGH_SECONDS = 0.5
 model = torch.nn.Linear(8, 8); optimizer = torch.optim.SGD(model.parameters(), 0.01)
 batches = queue.Queue(4)
 threading.Thread(target=lambda: [batches.put(number) for number in range(10**9)]).start()
@@ -152,7 +152,7 @@ def test_a_loop_that_has_no_marks_costs_bounded_memory():
 @pytest.mark.slow
 def test_where_files_cannot_be_protected_a_script_is_neither_stopped_nor_repeated(monkeypatch, capfd):
     monkeypatch.setattr(runner.platform, "machine", lambda: "aarch64")
-    hurried = "import torch, slowcase.profiling.steps as steps; steps.ENOUGH_SECONDS = 0\n" + TRAINING
+    hurried = "import torch, slowcase.profiling.steady_steps as steps; steps.ENOUGH_SECONDS = 0\n" + TRAINING
     assert "cannot be protected" in sc.profile(script(hurried)).notes[-1]
     with pytest.raises(UsageError, match="would take a second run"):
         sc.profile(script("import torch\nopen('runs', 'a').write('once')"))

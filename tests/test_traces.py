@@ -14,10 +14,10 @@ import slowcase as sc
 from slowcase import cli
 from slowcase.errors import UsageError
 from slowcase.explaining import rules
-from slowcase.explaining.steps.places import Places
-from slowcase.explaining.steps.summary import summarize
 from slowcase.model import chrome, datasheets
 from slowcase.reading import traces
+from slowcase.tracing.places import Places
+from slowcase.tracing.summary import summarize
 
 BIG = [8192, 8192]
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import slowcase as sc
-from slowcase.profiling import remedies, verifying
 from slowcase.racing.commands import Command
+from slowcase.remedies import built_in, trials
 
 
 def test_backward_kernels_are_credited_to_the_forward_line_and_module():
@@ -109,12 +109,12 @@ def test_a_graphs_printed_lines_train_as_the_step_does(make_optimizer):
 def test_the_lines_of_a_compiled_graph_run_when_pasted():
     make_optimizer = partial(torch.optim.SGD, lr=0.3, momentum=0.9)
     lines = [
-        remedies.Remedy("", "step = torch.compile(step)"),
-        remedies.cuda_graph(None, verifying.COMBINED_WARM_UP),
+        built_in.Remedy("", "step = torch.compile(step)"),
+        built_in.cuda_graph(None, trials.COMBINED_WARM_UP),
     ]
     pasted, eager = {"torch": torch, "step": small_training(make_optimizer)}, small_training(make_optimizer)
     exec("\n".join(remedy.lines for remedy in lines), pasted)
-    want = [eager().item() for _ in range(20)][verifying.COMBINED_WARM_UP :]
+    want = [eager().item() for _ in range(20)][trials.COMBINED_WARM_UP :]
     assert [pasted["step"]().item() for _ in want] == pytest.approx(want, rel=1e-3)
 
 

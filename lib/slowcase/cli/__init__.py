@@ -51,7 +51,7 @@ def _dispatch(args: argparse.Namespace, rest: list[str]) -> int:
         return versus.versus(args)
     if args.command in ("read", "compare"):
         from slowcase.cli import file_commands, profiling
-        from slowcase.reading.traces import is_trace
+        from slowcase.tracing.files import is_trace
 
         if args.command == "compare" and (is_trace(args.old) or is_trace(args.new)):
             return profiling.compare(args.old, args.new, args.threshold)

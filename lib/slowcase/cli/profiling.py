@@ -18,10 +18,10 @@ from slowcase.model.step import Step
 from slowcase.profiling import command, comparing, entry
 from slowcase.profiling.result import Profile
 from slowcase.racing.commands import program_of
-from slowcase.reading import traces
 from slowcase.reading.quotes import plain
 from slowcase.running import batch, signals
 from slowcase.site import ownership
+from slowcase.tracing import files as traces
 
 NOTEBOOK = Path(entry.__file__).with_name("profile.ipynb")
 

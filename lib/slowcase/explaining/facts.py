@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, NotRequired, TypedDict
 
-from slowcase.explaining.steps.host import ALLOCATES
-from slowcase.explaining.steps.places import Places
-from slowcase.explaining.steps.summary import summarize
-from slowcase.model import launches
-from slowcase.model.launches import Launches
+from slowcase.model import kernels as launches
+from slowcase.model.kernels import Launches
 from slowcase.model.trace import Activity, Trace
+from slowcase.tracing.host import ALLOCATES
+from slowcase.tracing.places import Places
+from slowcase.tracing.summary import summarize
 
 Inspect = Callable[[Sequence[tuple[Activity, Launches]]], None]  # fills in what it can of the kernels
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slowcase.explaining.facts import Facts
-from slowcase.explaining.steps.host import LARGE_COPY, LONG_STRETCH_NS
 from slowcase.model import step as reasons
-from slowcase.model.launches import Launches
+from slowcase.model.kernels import Launches
 from slowcase.model.step import Ceilings, Operation, Stall, Step
+from slowcase.tracing.host import LARGE_COPY, LONG_STRETCH_NS
 
 LAUNCHES_A_WAIT = 20  # with more, the waits are only part of why the GPU idles
 MOST_PAIRS = 3

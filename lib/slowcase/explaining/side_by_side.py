@@ -9,7 +9,7 @@ from slowcase.explaining import leads
 from slowcase.explaining.finding import amount, duration
 from slowcase.explaining.gap import MOST_PAIRS, Cause, Gap, Side
 from slowcase.explaining.rules import code, measured, rivals, shapes
-from slowcase.model.launches import Launches
+from slowcase.model.kernels import Launches
 from slowcase.model.measurements import Case
 from slowcase.model.trace import bare_name
 

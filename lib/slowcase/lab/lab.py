@@ -24,9 +24,9 @@ from slowcase.profiling.result import Profile
 from slowcase.racing import versus
 from slowcase.racing.progress import with_progress
 from slowcase.racing.race import Race, no_inputs
-from slowcase.reading import traces
 from slowcase.results.result import Result
 from slowcase.results.versus import Versus
+from slowcase.tracing import files as traces
 
 _turns_of_all_labs: dict[Any, int] = {}  # under the command, they make one recording
 _latest_labs: "WeakValueDictionary[str, Lab]" = WeakValueDictionary()  # by name

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from slowcase.model.launches import Launches
+from slowcase.model.kernels import Launches
 from slowcase.model.trace import Arguments
 
 LAUNCH_BOUND, SYNCHRONIZATION, HOST_CODE = "launch-bound", "synchronization", "host code"

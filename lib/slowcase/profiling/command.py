@@ -2,14 +2,14 @@
 
 from slowcase.errors import MissingTool, UsageError
 from slowcase.explaining.finding import duration
-from slowcase.explaining.steps.places import Places
-from slowcase.explaining.steps.summary import summarize
 from slowcase.gpu import cards
-from slowcase.model import launches
+from slowcase.model import kernels as launches
 from slowcase.model.step import Step
 from slowcase.process import runner
 from slowcase.racing.commands import Command, Failed, Run
 from slowcase.racing.inspection import MOST_INSPECTED
+from slowcase.tracing.places import Places
+from slowcase.tracing.summary import summarize
 
 TIMEOUT = 3600  # seconds, for a command whose files are protected
 NO_OPERATORS = "A command's kernels come with no operators or shapes, so they have no floors."

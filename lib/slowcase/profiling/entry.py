@@ -9,7 +9,7 @@ from slowcase.errors import UsageError
 from slowcase.model.step import Step
 from slowcase.profiling import script
 from slowcase.profiling.result import Profile
-from slowcase.reading import traces
+from slowcase.tracing import files as traces
 
 Subject = Callable[[], Any] | str | os.PathLike[str]
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from slowcase.errors import UsageError
-from slowcase.explaining.steps import work
 from slowcase.gpu import torch_internals
 from slowcase.model.step import Operation, Step
 from slowcase.racing.staging.keeper import Keeper
+from slowcase.tracing import work
 
 ALIGNMENT = 128  # bytes
 # By the number that the profiler gives for one.

@@ -14,11 +14,11 @@ import pandas as pd
 from slowcase.errors import UsageError
 from slowcase.explaining import rules
 from slowcase.explaining.finding import Finding, duration
-from slowcase.explaining.steps import work
 from slowcase.model import step as reasons
 from slowcase.model.step import COMMUNICATION, Operation, Step
 from slowcase.model.trace import short_name
-from slowcase.profiling.verification import Verification
+from slowcase.remedies.verification import Verification
+from slowcase.tracing import work
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -210,9 +210,9 @@ class Profile:
         def measure(**_: Any) -> Any:
             if not self._function:
                 raise UsageError("verify() must run the step, so it needs a profile of a function.")
-            from slowcase.profiling import verifying
+            from slowcase.remedies import trials
 
-            return verifying.run(self._function, self._step, more or {}, only, budget)
+            return trials.run(self._function, self._step, more or {}, only, budget)
 
         return Verification(self._stored("verify", measure, more=list(more or ()), only=only, budget=budget))
 

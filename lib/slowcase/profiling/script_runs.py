@@ -14,9 +14,9 @@ from slowcase.errors import counted
 from slowcase.explaining.finding import duration
 from slowcase.gpu import devices
 from slowcase.model.step import Step
-from slowcase.profiling import loops, memory_limit, steps
-from slowcase.profiling.pace import Pace
+from slowcase.profiling import loops, memory_limit, steady_steps
 from slowcase.profiling.watching import Watch
+from slowcase.tracing.pace import Pace
 
 Stop = Callable[[], None]  # reports what has been seen, and ends the process
 NOTICEABLE = 0.02  # of a step
@@ -35,7 +35,9 @@ class BySteps:
         self._began = began
         self._stop = stop
         self._notes: list[str] = []
-        self._finder = steps.StepFinder(self._enough, _wardens_cpu_ns) if stop else steps.StepFinder()
+        self._finder = (
+            steady_steps.StepFinder(self._enough, _wardens_cpu_ns) if stop else steady_steps.StepFinder()
+        )
         self._stack = ExitStack()
         self._stack.enter_context(self._finder.loaders.running())
         self._stack.enter_context(register_optimizer_step_post_hook(self._finder.after_optimizer))
@@ -43,7 +45,7 @@ class BySteps:
 
     def _enough(self) -> None:
         if self._stop and (self._finder.failure or self._finder.steady()):
-            self._notes.append(f"The script was stopped after {steps.ENOUGH_SECONDS:.0f} s of steps.")
+            self._notes.append(f"The script was stopped after {steady_steps.ENOUGH_SECONDS:.0f} s of steps.")
             self._stop()
 
     def close(self) -> None:
@@ -61,7 +63,7 @@ class BySteps:
             return {"device": devices.fullest()}
         pace = loop.pace()
         step = loop.usual_watch().step(pace)
-        by_optimizer = loop.place == steps.OPTIMIZER
+        by_optimizer = loop.place == steady_steps.OPTIMIZER
         step.startup_us = 1e6 * (loop.ticks[0 if by_optimizer else 1].seconds - self._began)
         what = f"a turn of the loop at {loop.place}"
         if by_optimizer:

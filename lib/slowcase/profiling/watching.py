@@ -10,16 +10,16 @@ import torch
 
 from slowcase import timing
 from slowcase.errors import TraceLost, UsageError, first_line
-from slowcase.explaining.steps.host import waits_for_workers
-from slowcase.explaining.steps.places import Places
-from slowcase.explaining.steps.summary import summarize
 from slowcase.gpu import ceilings, contention, devices, machine, torch_internals, tracer
 from slowcase.model.step import TRANSFER, Step
 from slowcase.model.trace import Trace, busiest_device, busy_time
-from slowcase.profiling import lines
-from slowcase.profiling.pace import LoaderClock, Pace
 from slowcase.racing.sampling import collector_paused
 from slowcase.racing.staging.keeper import Keeper
+from slowcase.tracing import lines
+from slowcase.tracing.host import waits_for_workers
+from slowcase.tracing.pace import LoaderClock, Pace
+from slowcase.tracing.places import Places
+from slowcase.tracing.summary import summarize
 
 EDGE = "slowcase edge"
 REPEATED = "A profile calls it for about two seconds, so its data and its schedule must not run out."

@@ -16,7 +16,7 @@ from slowcase.assembly.from_files import CLOSED_FILES
 from slowcase.errors import UsageError
 from slowcase.gpu import injection
 from slowcase.gpu.injection import Traced
-from slowcase.model.launches import Launches
+from slowcase.model.kernels import Launches
 from slowcase.model.trace import Activity
 from slowcase.process import runner
 from slowcase.racing import inspection

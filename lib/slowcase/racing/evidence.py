@@ -18,7 +18,7 @@ from slowcase.errors import TraceLost, UsageError
 from slowcase.explaining import facts
 from slowcase.gpu import ceilings, contention, injection, pointers, tracer
 from slowcase.gpu.device import Device
-from slowcase.model.launches import Launches
+from slowcase.model.kernels import Launches
 from slowcase.model.measurements import Machine
 from slowcase.model.step import TRANSFER
 from slowcase.model.trace import Activity, Trace

@@ -14,7 +14,7 @@ from slowcase.assembly.summary import Disassembly
 from slowcase.errors import UsageError
 from slowcase.gpu import injection
 from slowcase.gpu.injection import Launch
-from slowcase.model.launches import Launches
+from slowcase.model.kernels import Launches
 from slowcase.model.trace import Activity, demangled
 
 Run = Callable[[Path], None]  # the program, with its launches inspected into a folder

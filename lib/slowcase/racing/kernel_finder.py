@@ -11,9 +11,9 @@ from typing import Any
 from slowcase.assembly import nvidia
 from slowcase.assembly.view import disassemble
 from slowcase.errors import UsageError
-from slowcase.explaining.steps.places import COMPILERS, COMPILING_FUNCTIONS
 from slowcase.racing import inspection
 from slowcase.racing.staging import arrays
+from slowcase.tracing.places import COMPILERS, COMPILING_FUNCTIONS
 
 CUPYS = ("RawKernel", "RawModule", "ElementwiseKernel", "ReductionKernel")
 CUPYS_HEADERS = (

@@ -16,7 +16,7 @@ import torch
 
 from slowcase.errors import MissingTool, UsageError, first_line
 from slowcase.gpu import torch_internals
-from slowcase.model.launches import Launches
+from slowcase.model.kernels import Launches
 from slowcase.model.trace import demangled, short_name
 from slowcase.process import runner
 from slowcase.racing.staging.stage import Stage

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from slowcase.explaining.explanation import Explanation
 from slowcase.model.measurements import Machine
+from slowcase.results.explanation import Explanation
 
 MAX_ROWS = 200  # GitHub takes 65,536 characters
 MAX_VERDICTS = 10

@@ -14,11 +14,11 @@ import pandas as pd
 
 from slowcase.casebook import recording
 from slowcase.errors import UsageError, unknown
-from slowcase.explaining.explanation import Explanation, explain
 from slowcase.files import write_atomically
 from slowcase.model import stats
 from slowcase.model.measurements import Case, Entry, Machine, QuotedEntry, default_kind, describe
 from slowcase.results import markdown, ratios
+from slowcase.results.explanation import Explanation, explain
 from slowcase.results.ratios import Lineup, Speedup
 
 if TYPE_CHECKING:

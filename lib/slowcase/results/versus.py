@@ -10,12 +10,12 @@ from typing import Any
 
 import pandas as pd
 
-from slowcase.explaining.explanation import LEAST_GAP, Explanation, explain
 from slowcase.explaining.finding import duration
 from slowcase.model import stats
 from slowcase.model.measurements import Case, Entry, Machine
 from slowcase.model.trace import short_name
 from slowcase.results import comparing
+from slowcase.results.explanation import LEAST_GAP, Explanation, explain
 from slowcase.results.result import Result
 
 SIDES = "A", "B"

@@ -9,7 +9,7 @@ from slowcase.explaining.finding import Finding
 from slowcase.explaining.gap import Pair
 from slowcase.explaining.rules.measured import PAD_THE_ROWS
 from slowcase.explaining.rules.operators import names_tensor_cores
-from slowcase.model.launches import Launches
+from slowcase.model.kernels import Launches
 
 MANY_DUPLICATES, MANY_SINGLE_LOADS = 32, 16
 ALIKE = 1.25  # the ratio of two sizes

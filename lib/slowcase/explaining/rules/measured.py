@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from slowcase.explaining.finding import Finding
 from slowcase.explaining.gap import Pair
-from slowcase.model.launches import Launches
+from slowcase.model.kernels import Launches
 
 Counts = dict[str, float]
 # From the table of arithmetic throughput in NVIDIA's CUDA programming guide, by compute capability.

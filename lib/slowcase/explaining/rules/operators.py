@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from slowcase.errors import counted
 from slowcase.explaining.finding import Finding, duration
-from slowcase.explaining.steps import patterns, work
-from slowcase.explaining.steps.summary import NAMED_MATRIX, NAMED_PLAIN
 from slowcase.model.step import TRANSFER, Operation, Step
+from slowcase.tracing import patterns, work
+from slowcase.tracing.summary import NAMED_MATRIX, NAMED_PLAIN
 
 CONVERTS = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose|transpose_[NC]")
 REACHABLE = 0.75  # of a ceiling, by a good kernel

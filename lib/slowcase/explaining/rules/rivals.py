@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from slowcase.explaining.finding import amount, duration
 from slowcase.explaining.gap import Cause, Gap, Side
-from slowcase.model.launches import Launches
+from slowcase.model.kernels import Launches
 
 SHORT_KERNEL_US = 6
 

@@ -7,7 +7,7 @@ from slowcase.errors import counted
 from slowcase.explaining.finding import Finding
 from slowcase.explaining.gap import Pair
 from slowcase.explaining.rules import code
-from slowcase.model.launches import Launches
+from slowcase.model.kernels import Launches
 
 MOST_BLOCKS, RESERVED_SHARED_BYTES = 32, 1024  # on an SM, and for each block
 FULL, LOW_OCCUPANCY = 0.85, 0.26

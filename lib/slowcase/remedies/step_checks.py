@@ -15,12 +15,12 @@ import torch
 
 from slowcase.errors import UsageError, first_line
 from slowcase.gpu.torch_internals import OperatorWatcher, pytree
-from slowcase.profiling.remedies import Function
-from slowcase.profiling.trajectories import OUTPUT, SETTING, UPDATE, Part, Recorder, Trajectory
 from slowcase.racing.checking import accuracy, precision, sensitivity
 from slowcase.racing.staging import arrays
 from slowcase.racing.staging.keeper import Keeper
 from slowcase.racing.staging.randomness import RandomState
+from slowcase.remedies.built_in import Function
+from slowcase.remedies.trajectories import OUTPUT, SETTING, UPDATE, Part, Recorder, Trajectory
 
 NUDGED_RUNS, RESEEDED_RUNS = 3, 5
 MARGIN = 3  # times the largest difference in those runs

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from slowcase.casebook import recording
 from slowcase.errors import UsageError, counted, first_line
-from slowcase.explaining.steps import places
-from slowcase.explaining.steps.summary import summarize
 from slowcase.model import chrome, datasheets
 from slowcase.model.step import Step
 from slowcase.model.trace import Trace
 from slowcase.reading.quotes import plain
+from slowcase.tracing import places
+from slowcase.tracing.summary import summarize
 
 MAX_BYTES = 1 << 30
 TOO_LARGE = f"it is larger than {MAX_BYTES >> 30} GiB, unpacked. Record fewer steps"

@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass, field
 from functools import cache
 
-from slowcase.explaining.steps import work
-from slowcase.explaining.steps.nesting import Nesting
-from slowcase.explaining.steps.places import Place, Places
-from slowcase.explaining.steps.work import Work
 from slowcase.model.step import COMMUNICATION, TRANSFER
 from slowcase.model.trace import Activity, Arguments, Trace, short_name
+from slowcase.tracing import work
+from slowcase.tracing.nesting import Nesting
+from slowcase.tracing.places import Place, Places
+from slowcase.tracing.work import Work
 
 NO_LAUNCH, GRAPH = "(no launch record)", "(CUDA graph)"
 OVERHEAD_NS, NEARBY = 20_000, 12

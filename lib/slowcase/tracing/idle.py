@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
-from slowcase.explaining.steps.host import Host, Piece
 from slowcase.model import step
 from slowcase.model.step import ALLOCATING, COMPILING, HOST_CODE, LAUNCH_BOUND, SYNCHRONIZATION, UPLOAD, Stall
 from slowcase.model.trace import Trace
+from slowcase.tracing.host import Host, Piece
 
 REMOVED_IN_TURN = (COMPILING, ALLOCATING, HOST_CODE, UPLOAD, SYNCHRONIZATION)
 QUEUED_GAP_NS = 1000

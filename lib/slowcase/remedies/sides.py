@@ -12,14 +12,15 @@ from slowcase import timing
 from slowcase.gpu import tracer
 from slowcase.gpu.flags import Flags
 from slowcase.model.measurements import Entry
-from slowcase.profiling import graphs, remedies
-from slowcase.profiling.remedies import AUTOTUNE, GRAPH, Function, Remedy
 from slowcase.racing.contender import Contender
 from slowcase.racing.race import FIRST_WARM_UP, no_inputs
 from slowcase.racing.sampling import Sampler
 from slowcase.racing.staging.stage import Player, Stage
 from slowcase.racing.staging.state import State
 from slowcase.racing.staging.uses import Uses
+from slowcase.remedies import built_in as remedies
+from slowcase.remedies import graphs
+from slowcase.remedies.built_in import AUTOTUNE, GRAPH, Function, Remedy
 
 Returned = TypeVar("Returned")
 

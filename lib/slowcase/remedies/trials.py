@@ -18,11 +18,6 @@ from slowcase.gpu import flags
 from slowcase.model import stats
 from slowcase.model.measurements import Case, Entry
 from slowcase.model.step import Step
-from slowcase.profiling import compile_cache, graphs, remedies, sides
-from slowcase.profiling.remedies import ANOTHER_STEP, BUILT_IN, COMPILE, GRAPH, Function, Remedy
-from slowcase.profiling.sides import Side, TimedStep
-from slowcase.profiling.step_checks import Standard, Unchecked
-from slowcase.profiling.trajectories import Recorder
 from slowcase.racing.checking.referee import Referee
 from slowcase.racing.contender import Contender
 from slowcase.racing.race import no_inputs
@@ -31,6 +26,12 @@ from slowcase.racing.staging.keeper import FirstCall, Keeper
 from slowcase.racing.staging.sightings import TRAINERS
 from slowcase.racing.staging.stage import Stage
 from slowcase.racing.staging.uses import Uses
+from slowcase.remedies import built_in as remedies
+from slowcase.remedies import compile_cache, graphs, sides
+from slowcase.remedies.built_in import ANOTHER_STEP, BUILT_IN, COMPILE, GRAPH, Function, Remedy
+from slowcase.remedies.sides import Side, TimedStep
+from slowcase.remedies.step_checks import Standard, Unchecked
+from slowcase.remedies.trajectories import Recorder
 
 STEP, REMEDY = "the step", "the remedy"
 WORTH_COMBINING = 1.02

@@ -9,10 +9,10 @@ import torch
 
 from slowcase.errors import UsageError
 from slowcase.model.step import COMPILING, HOST_CODE, Step
-from slowcase.profiling import trajectories
-from slowcase.profiling.remedies import Function
 from slowcase.racing.staging.keeper import Keeper
 from slowcase.racing.staging.randomness import RandomState
+from slowcase.remedies import trajectories
+from slowcase.remedies.built_in import Function
 
 MOST_SKIPPED = 0.25  # of the step, in host code that a graph would not run
 WARM_UP, WATCHED = 2, 2  # steps

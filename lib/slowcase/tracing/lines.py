@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from slowcase.casebook.fingerprints import GENERATED
-from slowcase.explaining.steps.nesting import Nesting
-from slowcase.explaining.steps.places import COMPILERS, COMPILING_FUNCTIONS, Place, Places
 from slowcase.gpu import torch_internals
 from slowcase.model.trace import Operator, Trace
+from slowcase.tracing.nesting import Nesting
+from slowcase.tracing.places import COMPILERS, COMPILING_FUNCTIONS, Place, Places
 
 MARK = "slowcase place "
 MAX_MARKS_A_LINE = 5000  # a loop of plain Python could leave millions

@@ -9,8 +9,6 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from slowcase.explaining.steps.nesting import Nesting
-from slowcase.explaining.steps.places import Places
 from slowcase.model.step import (
     ALLOCATING,
     COMPILING,
@@ -21,6 +19,8 @@ from slowcase.model.step import (
     WORKERS,
 )
 from slowcase.model.trace import Activity, ApiCall, Frame, Operator, Trace, merged
+from slowcase.tracing.nesting import Nesting
+from slowcase.tracing.places import Places
 
 ALLOCATES = re.compile(r"Malloc|Free|Alloc|HostRegister|cuMem(Create|Map|Unmap|Release|SetAccess)")
 LOADS = re.compile(r"(Module|Library)Load")

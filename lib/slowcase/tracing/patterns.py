@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from slowcase.explaining.steps import work
-from slowcase.explaining.steps.launched import Launched
+from slowcase.tracing import work
+from slowcase.tracing.launched import Launched
 
 ATTENTION = "attention"
 PASSES = (work.ELEMENTWISE, work.REDUCTION, work.NORM)

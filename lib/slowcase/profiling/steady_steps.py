@@ -17,8 +17,8 @@ import torch
 from slowcase.gpu import devices, tracer
 from slowcase.profiling import memory_limit
 from slowcase.profiling.loops import Listener, Place
-from slowcase.profiling.pace import LoaderClock, Pace
 from slowcase.profiling.watching import Watch
+from slowcase.tracing.pace import LoaderClock, Pace
 
 FIRST_WATCHED, LATER = 2, 8  # then again after that many times as many steps, past a longer warm-up
 LAST_WATCHED, MOST_TIMED = 128, 2000

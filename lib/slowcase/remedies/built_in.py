@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from slowcase.explaining.finding import Finding
-from slowcase.explaining.steps import work
 from slowcase.model.step import Step
 from slowcase.racing.staging.uses import Uses
+from slowcase.tracing import work
 
 Function = Callable[[], Any]
 GRAPH, COMPILE, AUTOTUNE, CHANNELS_LAST = "CUDA graph", "torch.compile", "cuDNN autotuning", "channels-last"

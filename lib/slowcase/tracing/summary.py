@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from slowcase.errors import counted
-from slowcase.explaining.steps import idle, launched, patterns
-from slowcase.explaining.steps.host import Host
-from slowcase.explaining.steps.launched import GRAPH, NO_LAUNCH, Launched
-from slowcase.explaining.steps.nesting import Nesting
-from slowcase.explaining.steps.places import Places
 from slowcase.model.step import LAUNCH_BOUND, Operation, Step
 from slowcase.model.trace import Trace, busiest_device, busy_spans, merged, short_name
+from slowcase.tracing import idle, launched, patterns
+from slowcase.tracing.host import Host
+from slowcase.tracing.launched import GRAPH, NO_LAUNCH, Launched
+from slowcase.tracing.nesting import Nesting
+from slowcase.tracing.places import Places
 
 # Where a kernel's code is out of reach, as in cuBLAS, its name may tell.
 NAMED_MATRIX = r"nvjet|tensorop|[hw]g?mma|s1688|s16816|xmma_gemm_(f16|bf16|e4m3|i8)|tf32|_MI\d+x\d+"

@@ -3,80 +3,65 @@
 import ast
 import re
 from collections.abc import Collection, Iterable, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from nbformat import NotebookNode
 
-from slowcase.casebook import fingerprints, format1, parameters
-from slowcase.casebook.recording import Recording, frozen, through_json
-from slowcase.files import digest
+from slowcase.casebook import fingerprints, parameters, protocols
+from slowcase.casebook.recording import Recording, StoredRace, frozen, through_json
 
-# After a change of these files, enter their new fingerprint. Raise the number too if times could differ.
-STOPWATCH = (
-    "timing.py",
-    "gpu/device.py",
-    "gpu/tracer.py",
-    "racing/contender.py",
-    "racing/sampling.py",
-    "racing/sustained.py",
+MOST_NAMED = 4  # of the edited files
+# A call of a lab's methods that measure, or of a plain function other than the commonest built-in ones.
+MAY_MEASURE = re.compile(
+    r"[._](race|probe)\(|(?<![.\w])(?!(print|display|len|range|str|repr|min|max|sum|round)\()\w+\("
 )
-PROTOCOL, STOPWATCH_FINGERPRINT = "2", "0b07f3f8ff0d2e8122c9b3fa"
-
-
-@cache
-def protocol() -> str:
-    """The version of the way that calls are timed. An edited stopwatch has none of ours."""
-    found = digest([fingerprints.of_path(Path(__file__).parents[1] / name) for name in STOPWATCH])
-    return PROTOCOL if found == STOPWATCH_FINGERPRINT else f"{PROTOCOL}+{found}"
 
 
 def code(cells: Iterable[NotebookNode]) -> list[ast.AST]:
-    """The cells' statements, but for those that give a parameter a plain value."""
-    found = []
+    """Return the cells' statements, but for those that give a parameter a plain value."""
+    statements = []
     for cell in cells:
         tags = cell.metadata.get("tags", ())
         if cell.cell_type == "code" and "injected-parameters" not in tags:
             for statement in fingerprints.statements(cell.source):
                 if not ("parameters" in tags and parameters.plain_values(statement)):
-                    found.append(statement)
-    return found
+                    statements.append(statement)
+    return statements
 
 
 def measured_code(recording: Recording, notebook: NotebookNode) -> list[ast.AST]:
-    """The notebook's statements up to the last measurement. All of them, if those have been edited."""
+    """Return the notebook's statements up to the last measurement, or all if those have been edited."""
     everything = code(notebook.cells)
     if not recording.code:
-        return format1.measured_code(everything)
-    start = everything[: recording.code["statements"]]
-    return start if fingerprints.of_statements(start) == recording.code["fingerprint"] else everything
+        ends = [end for end, node in enumerate(everything, 1) if MAY_MEASURE.search(ast.unparse(node))]
+        return everything[: max(ends, default=None)]
+    start = everything[: recording.code.statements]
+    return start if fingerprints.of_statements(start) == recording.code.fingerprint else everything
 
 
 def edits(recording: Recording, folder: Path, notebook: NotebookNode | None) -> list[str]:
-    """The names of what has been edited since."""
-    if recording.format == 1:
-        return format1.edits(recording.sources, folder, notebook)
+    """Name what has been edited since the recording was made."""
+    if not recording.code:  # so no edit can be ruled out
+        return ["the format of recordings"]
     edited = [
         name
         for name, then in recording.sources.items()
         if fingerprints.of_path(fingerprints.locate(name, folder)) != then
     ]
-    if recording.code:
-        found = notebook and fingerprints.of_statements(measured_code(recording, notebook))
-        if found != recording.code["fingerprint"]:
-            edited.insert(0, "notebook")
-    return edited
+    now = notebook and fingerprints.of_statements(measured_code(recording, notebook))
+    return edited if now == recording.code.fingerprint else ["notebook", *edited]
 
 
 def in_words(recording: Recording, edited: list[str]) -> str:
-    """What makes it stale. Empty if nothing does."""
-    names = edited if len(edited) < 5 else [*edited[:3], f"{len(edited) - 3} more files"]
-    then = recording.protocol or format1.protocol(recording.sources)
-    return ", ".join(names if then == protocol() else [*names, "the stopwatch"])
+    """Say what makes the recording stale. Returns an empty string if nothing does."""
+    if len(edited) > MOST_NAMED:
+        edited = [*edited[: MOST_NAMED - 1], f"{len(edited) - MOST_NAMED + 1} more files"]
+    return ", ".join([*edited, *protocols.changed_since(recording)])
 
 
 def _names(nodes: Iterable[ast.AST]) -> set[str]:
+    """Return the names that the code may read. Code that reaches names through text may read any word."""
     names: set[str] = set()
     for node in nodes:
         own = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
@@ -88,11 +73,15 @@ def _names(nodes: Iterable[ast.AST]) -> set[str]:
 def _offers(recording: Recording) -> list[set[Any]]:
     """List the choices: each race's cases and contenders, and the values of each axis or argument."""
     offers: dict[Any, set[Any]] = {}
-    for entry in (*recording.races, *recording.probes):
-        for case in entry.get("cases", [{"values": entry["arguments"], "entries": {}}]):
-            offers.setdefault(entry["name"], set()).update([frozen(case["values"]), *case["entries"]])
-            for axis, value in case["values"].items():
-                offers.setdefault((entry["name"], axis), set()).add(frozen(value))
+    for stored in recording.measurements:
+        if isinstance(stored, StoredRace):
+            cases = [(case.values, list(case.entries)) for case in stored.cases]
+        else:
+            cases = [(stored.arguments, [])]
+        for values, contenders in cases:
+            offers.setdefault(stored.name, set()).update([frozen(values), *contenders])
+            for axis, value in values.items():
+                offers.setdefault((stored.name, axis), set()).add(frozen(value))
     return list(offers.values())
 
 
@@ -104,7 +93,7 @@ def has_measured(recording: Recording, value: Any) -> bool:
 
 
 def _is_a_choice(recording: Recording, then: Any, now: Any) -> bool:
-    """Whether `then` lists cases or contenders of a race, or a probe's arguments, and `now` some of them."""
+    """Say whether `then` lists a race's cases or contenders, or a probe's arguments, and `now` some of them."""
     if not (isinstance(then, list) and isinstance(now, list) and set(frozen(now)) < set(frozen(then))):
         return False
     return has_measured(recording, then)
@@ -113,7 +102,7 @@ def _is_a_choice(recording: Recording, then: Any, now: Any) -> bool:
 def read_parameters(
     recording: Recording, notebook: NotebookNode, values: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The recorded values of those that differ, and that the code reads before its last measurement."""
+    """Return the recorded values of the parameters that differ and are read before the last measurement."""
     read = _names(measured_code(recording, notebook))
     return {name: then for name, then in recording.changed_parameters(values).items() if name in read}
 
@@ -121,9 +110,10 @@ def read_parameters(
 def unrecorded_parameters(
     recording: Recording, notebook: NotebookNode, values: Mapping[str, Any], free: Collection[str]
 ) -> dict[str, Any]:
-    """The same, less those that are free or only pick among what was recorded."""
+    """Return those of `read_parameters` that are not free, and do not just pick among what was recorded."""
     measured = measured_code(recording, notebook)
-    functions = (n for s in measured for n in ast.walk(s) if isinstance(n, ast.FunctionDef | ast.Lambda))
+    nodes = (node for statement in measured for node in ast.walk(statement))
+    functions = (node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda))
     read_by_functions = _names(functions)
     return {
         name: then
@@ -136,7 +126,7 @@ def unrecorded_parameters(
 def is_same_work(
     recording: Recording, notebook: NotebookNode, values: Mapping[str, Any], free: Collection[str]
 ) -> bool:
-    """Whether a run with these values measures the same in the cases that it shares with the recording."""
+    """Say whether a run with these values measures the same in the cases that it shares with a recording."""
     differing = unrecorded_parameters(recording, notebook, values, free)
     emptied: dict[str, Any] = {name: [] for name, then in differing.items() if isinstance(then, list)}
     return not unrecorded_parameters(recording, notebook, {**values, **emptied}, free)

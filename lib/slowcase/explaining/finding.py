@@ -1,25 +1,60 @@
-"""What a rule says about one step."""
+"""What a rule says about a step."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 
+from slowcase.explaining.kinds import KINDS, Slows
+from slowcase.model.kernels import Kernel
 from slowcase.model.step import Operation
+
+SMALLEST_IN_MEGABYTES = 1e5
+
+
+class Tier(IntEnum):
+    """How strong a finding's evidence is, from the strongest. Weaker evidence gets only the time left."""
+
+    UNEQUAL = auto()  # the two sides do not do the same job; this leaves the time to the other tiers too
+    TRACED = auto()  # a trace shows it
+    COUNTED = auto()  # it was counted in a kernel, or is certain from its launch or its main loop
+    IN_THE_CODE = auto()  # a kernel's code holds it, but nothing tells how long it takes
+    INFERRED = auto()  # from a small difference between two kernels
+    GENERAL = auto()  # it is true of much code, and so says little
+    LIKELY = auto()
+    LAST_RESORT = auto()
 
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str
+    """A cause of lost time."""
+
+    kind: str  # one of explaining/kinds.py
     text: str  # the evidence
-    us: float  # what it could win
-    where: str
+    us: float  # the most that mending it could save
+    where: str  # in the source, if that is known
     remedy: str
-    operations: tuple[Operation, ...] = field(default=(), repr=False)  # longest first
+    operations: tuple[Operation, ...] = field(default=(), repr=False)  # that it blames, the worst first
+    kernel: Kernel | None = field(default=None, repr=False)  # if it is about the inside of one
+    tier: Tier = field(default=Tier.TRACED, repr=False)
+
+    @property
+    def slows(self) -> Slows:
+        """What it makes slow."""
+        return KINDS[self.kind].slows
+
+    @property
+    def title(self) -> str:
+        """Its kind, its time and its place, as a list of findings gives them."""
+        place = f", at {self.where}" if self.where else ""
+        return f"{self.kind}, up to {duration(self.us)}{place}"
 
 
 def duration(microseconds: float) -> str:
+    """Return a time in the unit that suits it."""
     if microseconds >= 1e6:
         return f"{microseconds / 1e6:,.2f} s"
     return f"{microseconds / 1e3:.2f} ms" if microseconds >= 1e3 else f"{microseconds:.0f} µs"
 
 
 def amount(size: float) -> str:
-    return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size:,.0f} bytes"
+    """Return a number of bytes in the unit that suits it."""
+    return f"{size / 1e6:,.1f} MB" if size >= SMALLEST_IN_MEGABYTES else f"{size:,.0f} bytes"

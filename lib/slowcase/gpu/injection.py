@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from slowcase.errors import MissingTool
 from slowcase.files import digest, digest_path
+from slowcase.model.kernels import Limits
 from slowcase.model.measurements import Machine
 from slowcase.model.trace import Activity, ApiCall, Trace, demangled
 
@@ -27,7 +28,7 @@ MEMORIES = dict(
 
 
 def _roots() -> Iterator[Path]:
-    """Where CUPTI and CUDA's headers may lie: in torch's wheels, in conda's environment, or in a toolkit."""
+    """Yield the folders that may hold CUPTI and CUDA's headers: torch's wheels, conda's, and a toolkit's."""
     for wheels in (Path(folder) / "nvidia" for folder in sys.path):
         yield from (wheels / name for name in ("cu13", "cuda_cupti", "cuda_runtime"))
     for toolkit in map(Path, (sys.prefix, os.environ.get("CUDA_HOME", "/usr/local/cuda"))):
@@ -35,8 +36,9 @@ def _roots() -> Iterator[Path]:
 
 
 def _find(pattern: str) -> Path:
-    if found := next((path for root in _roots() for path in sorted(root.glob(pattern))), None):
-        return found
+    for root in _roots():
+        if paths := sorted(root.glob(pattern)):
+            return paths[0]
     raise MissingTool(
         f"there is no {Path(pattern).name.partition('.[')[0]}, which torch's CUDA wheels and the toolkit have"
     )
@@ -77,7 +79,7 @@ def library() -> Path:
 
 
 def variables(folder: Path, closed_files: str | None = None) -> dict[str, str]:
-    """Return those that make a program trace itself into `folder`, or with `closed_files`, inspect itself."""
+    """Return the variables that make a program trace itself into `folder`, or with `closed_files`, inspect itself."""
     common = {"CUDA_INJECTION64_PATH": str(library()), "SLOWCASE_RECORDS": str(folder)}
     if closed_files:
         return common | {"SLOWCASE_INSPECT": closed_files}
@@ -91,9 +93,8 @@ def variables(folder: Path, closed_files: str | None = None) -> dict[str, str]:
 
 def _records(path: Path) -> Iterator[list[str]]:
     with path.open(errors="replace") as file:
-        yield from (
-            line[:-1].split("\t") for line in file if line.endswith("\n")
-        )  # a killed process cuts one
+        whole_lines = (line for line in file if line.endswith("\n"))  # a killed process cuts one short
+        yield from (line[:-1].split("\t") for line in whole_lines)
 
 
 @dataclass
@@ -102,7 +103,7 @@ class Traced:
 
     trace: Trace = field(default_factory=Trace)
     card: Machine | None = None
-    limits: dict[str, int] = field(default_factory=dict)
+    limits: Limits | None = None
     problem: str = ""  # that leaves the trace incomplete
 
 
@@ -110,66 +111,78 @@ def _copy_name(direction: int, source: int, target: int) -> str:
     return f"Memcpy {DIRECTIONS.get(direction)} ({MEMORIES.get(source)} -> {MEMORIES.get(target)})"
 
 
-def _add_process(found: Traced, path: Path, first_number: int) -> None:
-    names, shift, has_ended, calls, cards = dict[int, str](), 0, False, dict[int, ApiCall](), {}
+def _describe_the_card(traced: Traced, name: str, figures: Sequence[int]) -> None:
+    major, minor, sms, warps, registers, shared_bytes, khz, kilobytes_a_second = figures
+    traced.card = Machine(name, {}, f"sm_{major}{minor}", sms, 32 * warps, peak_gbs=kilobytes_a_second / 1e6)
+    traced.limits = Limits(sms, 32 * warps, registers, shared_bytes, khz // 1000, 10 * major + minor)
+
+
+def _activity(kind: str, head: tuple[int, int, int], rest: Sequence[int], names: dict[int, str], process: int) -> Activity:
+    """Return a record of a kernel, a copy or a fill. `head` is its launch's number, its start and its end."""
+    stream, device = rest[:2]
+    if kind == "kernel":
+        name, blocks, threads, registers, shared_bytes = rest[2:]
+        shape = blocks, threads, registers, shared_bytes
+        return Activity(*head, names[name], stream, "kernel", *shape, device=device, process=process)
+    if kind == "copy":
+        return Activity(*head, _copy_name(*rest[3:]), stream, "copy", bytes=rest[2], device=device, process=process)
+    return Activity(*head, "Memset (Device)", stream, "fill", bytes=rest[2], device=device, process=process)
+
+
+def _add_process(traced: Traced, path: Path, process: int) -> None:
+    """Add one process's records, which native/tracing.c describes."""
+    first_number = process << 32  # so that no two processes share a number of a call or a thread
+    names: dict[int, str] = {}
+    calls: dict[int, ApiCall] = {}
+    cards: dict[int, list[int]] = {}
     activities = []
+    shift = 0  # from CUPTI's clock to ours
+    has_ended = False
     for kind, *fields in _records(path):
         if kind == "name":
             names[int(fields[0])] = demangled(fields[1])
             continue
         values = list(map(int, fields))
         if kind == "begin":
-            status, shift = values[0], values[2] - values[1]
-            found.problem = f"CUPTI refused to trace it, with error {status}" if status else found.problem
-        elif kind in ("end", "lost"):
-            has_ended |= kind == "end"
-            found.problem = "CUPTI dropped some of its records" if kind == "lost" else found.problem
+            shift = values[2] - values[1]
+            if status := values[0]:
+                traced.problem = f"CUPTI refused to trace it, with error {status}"
+        elif kind == "end":
+            has_ended = True
+        elif kind == "lost":
+            traced.problem = "CUPTI dropped some of its records"
         elif kind == "card":
             cards[values[0]] = values[1:]
         elif not values[2] >= values[1] > 0:
             if kind != "call":  # one that was under way at the process's end has no times either
-                found.problem = "CUPTI could not collect the times of some of its work"
+                traced.problem = "CUPTI could not collect the times of some of its work"
         else:
             head, rest = (first_number + values[0], values[1] + shift, values[2] + shift), values[3:]
             if kind == "call":
                 call = ApiCall(*head, names[rest[0]].partition("_")[0], first_number + rest[1])
                 calls[call.number] = min(calls.get(call.number, call), call)  # the outer one starts first
-            elif kind == "kernel":
-                stream, device, name, blocks, threads, registers, shared_bytes = rest
-                shape = blocks, threads, registers, shared_bytes
-                activities.append(Activity(*head, names[name], stream, "kernel", *shape, device=device))
             else:
-                what = _copy_name(*rest[3:]) if kind == "copy" else "Memset (Device)"
-                activities.append(Activity(*head, what, rest[0], kind, bytes=rest[2], device=rest[1]))  # type: ignore[arg-type]
+                activities.append(_activity(kind, head, rest, names, process))
     if not has_ended:
-        found.problem = "one of its processes was killed or crashed, and took the last of its records with it"
-    found.trace.activities += activities
-    found.trace.calls += sorted(calls.values())
-    found.trace.cards |= {device: names[card[0]] for device, card in cards.items()}
+        traced.problem = "one of its processes was killed or crashed, and took the last of its records with it"
+    traced.trace.activities += activities
+    traced.trace.calls += sorted(calls.values())
+    traced.trace.cards |= {device: names[card[0]] for device, card in cards.items()}
     if activities and (card := cards.get(activities[0].device)):
-        name, major, minor, sms, warps, registers, shared_bytes, khz, kilobytes_a_second = card
-        found.card = Machine(
-            names[name], {}, f"sm_{major}{minor}", sms, 32 * warps, peak_gbs=kilobytes_a_second / 1e6
-        )
-        found.limits = {
-            "sms": sms,
-            "threads": 32 * warps,
-            "registers": registers,
-            "shared_bytes": shared_bytes,
-        }
-        found.limits |= {"mhz": khz // 1000, "capability": 10 * major + minor}
+        _describe_the_card(traced, names[card[0]], card[1:])
 
 
 def read_trace(folder: Path) -> Traced:
-    found = Traced()
+    """Return the trace of all the processes that have recorded into `folder`."""
+    traced = Traced()
     for process, path in enumerate(sorted(folder.glob("*.trace"))):
-        _add_process(found, path, process << 32)
-    found.trace.activities.sort()
-    return found
+        _add_process(traced, path, process)
+    traced.trace.activities.sort()
+    return traced
 
 
 class Launch(NamedTuple):
-    """A kernel's first in one shape."""
+    """A kernel's first launch in one shape."""
 
     symbol: str
     blocks: int
@@ -180,8 +193,9 @@ class Launch(NamedTuple):
 
 
 def read_launches(folder: Path) -> tuple[list[Launch], dict[int, str]]:
-    """With the driver's error for each order that failed."""
-    launches, failures = dict[tuple[Path, str], Launch](), {}
+    """Return the launches that were inspected into `folder`, and the driver's error for each failed order."""
+    launches: dict[tuple[Path, str], Launch] = {}
+    failures = {}
     for path in sorted(folder.glob("*.launches")):
         for kind, number, *fields in _records(path):
             if kind == "launch":

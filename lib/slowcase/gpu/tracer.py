@@ -20,7 +20,7 @@ TEARDOWN, TEARDOWN_SINCE_CUDA, TEARDOWN_TIMEOUT = "TEARDOWN_CUPTI", (12, 6), 2.0
 
 @contextmanager
 def _detaching_cupti() -> Iterator[None]:
-    """Round the profiler's stop. Left attached, CUPTI makes every later launch up to half as dear again."""
+    """Detach CUPTI as the profiler stops in the block. Left attached, it makes launches up to 50% dearer."""
     cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
     if TEARDOWN in os.environ or cuda < TEARDOWN_SINCE_CUDA:  # before it, CUDA graphs could crash
         yield
@@ -41,7 +41,7 @@ def _detaching_cupti() -> Iterator[None]:
 
 @contextmanager
 def recording(gpu: bool = True, operators: bool = False, shapes: bool = False) -> Iterator[Trace]:
-    """The trace is filled in when the block ends."""
+    """Trace the block. The trace that this yields is filled in when the block ends."""
     if torch_internals.is_profiling():
         raise TraceLost("another profiler is running")
     # Not torch.profiler, which takes seconds to import the compiler stack.
@@ -68,7 +68,8 @@ def recording(gpu: bool = True, operators: bool = False, shapes: bool = False) -
             ):
                 stack.close()
     with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(path := f"{folder}/trace.json")  # only the file has the launch shapes
+        path = f"{folder}/trace.json"
+        profile.export_chrome_trace(path)  # only the file has the launch shapes
         vars(trace).update(vars(chrome.loads(Path(path).read_text(errors="replace"))))
 
 
@@ -79,15 +80,7 @@ def synchronize() -> None:
 
 
 def record(run: Callable[[], object]) -> Trace:
+    """Return the GPU's record of one call."""
     with recording() as trace:
         run()
     return trace
-
-
-def record_only(call: Callable[[], object]) -> Trace:
-    """With torch's operators, and without the profiler's own calls and waits."""
-    with recording(operators=True, shapes=True) as trace:
-        torch_internals.spin(0)
-        call()
-        torch_internals.spin(0)
-    return trace.between(trace.activities[0], trace.activities[-1]) if trace.activities else Trace()

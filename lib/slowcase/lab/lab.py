@@ -1,32 +1,32 @@
 """A notebook's one door to the GPU: it measures and stores, or looks up."""
 
+import copy
 import json
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+import msgspec
 from IPython.core.getipython import get_ipython
 
-from slowcase.casebook import catalog, recording
-from slowcase.casebook.recording import REPEAT, frozen, through_json
+from slowcase.casebook import catalog, lookup, recording
+from slowcase.casebook.recording import REPEAT, Json, Section, StoredRace, frozen, through_json
 from slowcase.errors import Crashed, UsageError
 from slowcase.lab import checkpoints, display, protocol, replay
 from slowcase.lab.origin import Origin
-from slowcase.lab.replay import Json
 from slowcase.model.cases import Cases, expand
 from slowcase.model.measurements import Case, Entry, Machine, describe
-from slowcase.model.step import Step
+from slowcase.model.outcomes import Evidence, Trial
 from slowcase.profiling.entry import step_of
 from slowcase.profiling.result import Profile
-from slowcase.racing import versus
+from slowcase.racing import command_races
 from slowcase.racing.progress import with_progress
 from slowcase.racing.race import Race, no_inputs
 from slowcase.results.result import Result
 from slowcase.results.versus import Versus
-from slowcase.tracing import files as traces
 
 _turns_of_all_labs: dict[Any, int] = {}  # under the command, they make one recording
 _latest_labs: "WeakValueDictionary[str, Lab]" = WeakValueDictionary()  # by name
@@ -37,6 +37,10 @@ def _stop_run_all_at_errors() -> None:
     """Make Jupyter drop the cells that come just after an error, since an instant one beats them."""
     if kernel := getattr(get_ipython(), "kernel", None):
         kernel.stop_on_error_timeout = max(kernel.stop_on_error_timeout, RUN_ALL_SECONDS)
+
+
+def _listed(names: str | Collection[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 class Lab(display.Display):
@@ -60,13 +64,13 @@ class Lab(display.Display):
         needs: str | Sequence[str] | None = None,
         free: Collection[str] = (),
     ) -> None:
-        self._name, self._turns = name, _turns_of_all_labs if protocol.request() else {}
-        needs, free = ([names] if isinstance(names, str) else list(names or ()) for names in (needs, free))
+        self._name = name
+        self._turns = _turns_of_all_labs if protocol.request() else {}
         earlier = _latest_labs.pop(name, None)
         if not protocol.request():
             _stop_run_all_at_errors()
         try:
-            self._origin = Origin(name, str(source), measures, needs, free)
+            self._origin = Origin(name, str(source), measures, _listed(needs), _listed(free))
         except UsageError as error:
             if earlier and get_ipython():  # then the notebook's variable still holds it
                 earlier._origin.withdraw(error)
@@ -75,10 +79,12 @@ class Lab(display.Display):
 
     @property
     def machine(self) -> Machine:
+        """The GPU or CPU and the library versions, live or as recorded."""
         return self._origin.machine
 
     @property
     def is_live(self) -> bool:
+        """Whether it measures. A replay must not rely on a GPU."""
         return self._origin.replay is None
 
     @property
@@ -86,12 +92,18 @@ class Lab(display.Display):
         self._origin.insist_on_being_current()
         return self._origin.caption
 
-    def _new_entry(self, kind: str, name: str, arguments: Json, cases: Sequence[Json]) -> Json:
-        """Measurements that have one name, and the same arguments and case, are numbered."""
-        keys = [(kind, name, frozen(arguments), frozen(case)) for case in cases]
+    def _new_entry(self, section: Section, name: str, arguments: Json, cases: Sequence[Json]) -> Json:
+        """Return what a measurement is stored under. Those alike in name, arguments and case are numbered."""
+        keys = [(section, name, frozen(arguments), frozen(case)) for case in cases]
         turn = max(self._turns.get(key, 0) for key in keys)
         self._turns.update(dict.fromkeys(keys, turn + 1))
         return {"name": name, "arguments": arguments | {REPEAT: turn + 1} if turn else arguments}
+
+    def _value(self, section: Section, name: str, arguments: Json, measure: Callable[[], Any]) -> Any:
+        """Return the recorded value of a measurement other than a race, or else measure and store it."""
+        if stored := self._origin.look_up(section, name, arguments, [{}], []):
+            return stored.value
+        return _run(section, self._new_entry(section, name, arguments, [{}]), measure)
 
     def race(
         self,
@@ -101,84 +113,83 @@ class Lab(display.Display):
         cases: Cases = None,
         **options: Any,
     ) -> Result:
-        """`sc.race`, stored under `name`."""
+        """Run `sc.race`, and store it under `name`."""
         wanted = expand(cases)
         arguments = through_json({key: value for key, value in options.items() if not callable(value)})
-        plain_cases, live = through_json(wanted), None
-        if not (entry := self._origin.look_up("race", name, arguments, plain_cases, list(contenders))):
+        plain_cases = through_json(wanted)
+        live = None
+        stored = self._origin.look_up("races", name, arguments, plain_cases, list(contenders))
+        if not stored:
             live = Race(contenders, inputs, **options)
-            entry = self._new_entry("race", name, arguments, plain_cases)
+            entry = self._new_entry("races", name, arguments, plain_cases)
             entry["cases"] = [_run_case(entry, live, values) for values in with_progress(wanted)]
             entry["settings"] = live.settings()
-            _store(entry)
+            _store("races", entry)
+            stored = msgspec.convert(entry, StoredRace)
         replayed = self._origin.replay
 
-        def investigate(values: Json, names: Sequence[str], counters: bool) -> Any:
-            key = entry["arguments"] | through_json(
-                {"case": values, "contenders": names, "counters": counters}
-            )
-            if live:
-                case = wanted[plain_cases.index(key["case"])]  # since `values` has been through JSON
-                probe = {"name": f"explain {name}", "arguments": key}
-                return _run_probe(probe, lambda: live.investigate(case, names, counters))
-            return replayed and replayed.evidence(f"explain {name}", key)
+        def investigate(case: Case, names: Sequence[str], counters: bool) -> Evidence | None:
+            asked = through_json({"case": case.values, "contenders": names, "counters": counters})
+            if not live:
+                return replayed.evidence(name, stored.arguments | asked) if replayed else None
+            # The case's own values have been through JSON.
+            case = replace(case, values=wanted[plain_cases.index(asked["case"])])
+            entry = {"name": name, "arguments": stored.arguments | asked}
+            evidence: Evidence = _run("evidence", entry, lambda: live.investigate(case, names, counters))
+            return evidence
 
-        found = recording.cases_of(entry, plain_cases, list(contenders))
-        times = {describe(case.values): _medians(case) for case in found}
-        protocol.tell(races=[{"name": name, "arguments": entry["arguments"], "times": times}])
+        raced = lookup.cases_of(stored, plain_cases, list(contenders))
+        times = {describe(case.values): _medians(case) for case in raced}
+        protocol.tell(races=[{"name": name, "arguments": stored.arguments, "times": times}])
         notes = [self._origin.provenance] if self._origin.stale else []
-        return Result(found, self._caption, self.machine, investigate, notes, entry.get("settings"))
+        return Result(raced, self._caption, self.machine, investigate, notes, stored.settings)
 
     def probe(self, name: str, function: Callable[..., Any], /, **args: Any) -> Any:
-        """`function(**args)`, for any result that fits in JSON, stored under `name` and the arguments."""
+        """Return `function(**args)`, which must fit in JSON, and store it under `name` and the arguments."""
         if not callable(function):
             raise UsageError(f"The probe {name!r} needs a function to call, not a {type(function).__name__}.")
-        arguments = through_json(args)
-        if entry := self._origin.look_up("probe", name, arguments, [{}], []):
-            return through_json(entry["value"])
-        return _run_probe(self._new_entry("probe", name, arguments, [{}]), lambda: function(**args))
+        value = self._value("probes", name, through_json(args), lambda: through_json(function(**args)))
+        return copy.deepcopy(value)  # the notebook may change it
 
     def profile(self, name: str, step: Callable[[], Any] | str | Path) -> Profile:
-        """`sc.profile`, stored under `name`. So is what its `verify` measures."""
+        """Run `sc.profile`, and store it under `name`, with all that its `verify` measures."""
 
-        def stored(what: str, measure: Callable[..., Any], **arguments: Any) -> Any:
-            return self.probe(f"{what} {name}", measure, **arguments)
+        def stored_trials(arguments: Json, measure: Callable[[], list[Trial]]) -> list[Trial]:
+            trials: list[Trial] = self._value("verifications", name, through_json(arguments), measure)
+            return trials
 
-        found = Step.from_json(stored(traces.PROBE, lambda: asdict(step_of(step))))
-        return Profile(
-            found, step if callable(step) and not self._origin.replay else None, stored, self._caption
-        )
+        summary = self._value("profiles", name, {}, lambda: step_of(step))
+        function = step if callable(step) and self.is_live else None
+        return Profile(summary, function, stored_trials, self._caption)
 
-    def versus(self, name: str, commands: Callable[[], Sequence[str]]) -> Versus | None:
-        """`slowcase versus` on the two lines that `commands` gives. None from a recording that lacks it."""
-        name = f"versus {name}"
-        if self._origin.replay and not self._origin.replay.evidence(name, {}):
-            return None
-
-        return Versus(self.probe(name, lambda: versus.measure(commands())))
+    def versus(self, name: str, commands: Callable[[], Sequence[str]]) -> Versus:
+        """Run `slowcase versus` on the two shell lines that `commands` returns, and store it under `name`."""
+        return Versus(self._value("command_races", name, {}, lambda: command_races.measure(commands())))
 
     def reported(self) -> Any:
-        """The reporter's own figures, from data/reports/NAME.json."""
+        """Return the reporter's own figures, from data/reports/NAME.json."""
         if path := catalog.reported(self._name, Path.cwd()):
             return json.loads(path.read_bytes())
         raise UsageError(f"There is no data/reports/{self._name}.json.")
 
 
-def _store(entry: Json) -> None:
-    protocol.tell(measurements=[{"entry": entry, "cell": len(replay.cells_run())}])
+def _store(section: Section, entry: Json) -> None:
+    protocol.tell(measurements=[{"section": section, "entry": entry, "cell": len(replay.cells_run())}])
 
 
-def _run_probe(entry: Json, measure: Callable[[], Any]) -> Any:
-    value = checkpoints.measure_once(f"the probe {entry['name']!r}", entry, lambda: through_json(measure()))
-    _store(entry | {"value": value})
-    return value
+def _run(section: Section, entry: Json, measure: Callable[[], Any]) -> Any:
+    """Measure and store a value, and return it as a replay would."""
+    what = f"the {lookup.NOUNS[section]} {entry['name']!r}"
+    value = checkpoints.measure_once(what, [section, entry], lambda: recording.as_json(measure()))
+    _store(section, entry | {"value": value})
+    return msgspec.convert(value, recording.VALUE_TYPES[section])
 
 
 def _run_case(key: Json, race: Race, values: Json) -> Any:
     def as_json(case: Case) -> Any:
+        request = protocol.request()
         for entry in case.entries.values():
-            if (request := protocol.request()) and request.card_is_busy:
-                entry.notes.append(protocol.BUSY)
+            entry.card_was_busy = bool(request and request.card_is_busy)
         return recording.case_as_json(case)
 
     plain = through_json(values)

@@ -3,23 +3,28 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from slowcase.casebook import catalog, fingerprints, recording, staleness
 from slowcase.errors import NotRecorded, UsageError
 from slowcase.gpu.machine import this_machine
 from slowcase.lab import abilities, checkpoints, display, protocol, replay, used_files
-from slowcase.lab.replay import Json
-from slowcase.model.measurements import Machine, describe
+from slowcase.casebook.recording import Json, Section
+from slowcase.model.measurements import BUSY_CARD, Machine, describe
 
 
 class Origin:
-    """It takes the arguments of a Lab. `replay` is None while that is live."""
+    """Decides, from a Lab's arguments, whether it measures or replays. `replay` is None while it is live."""
 
     def __init__(
         self, name: str, source: str, measures: Sequence[str], needs: Sequence[str], free: Collection[str]
     ) -> None:
-        self._name, self._measures, self._request = name, measures, protocol.request()
-        self.provenance, self.stale, self.replay = "", False, None
+        self._name = name
+        self._measures = measures
+        self._request = protocol.request()
+        self.provenance = ""
+        self.stale = False
+        self.replay: replay.Replay | None = None
         self._successors_error: UsageError | None = None
         if self._request and self._request.needs_gpu:
             needs = [*needs, "gpu"]
@@ -31,7 +36,7 @@ class Origin:
             raise UsageError(f"{name} needs {unmet}.")
         if self._unmet or source not in ("auto", "live"):
             self.replay = replay.choose(name, source, free)
-        on_a_cpu = self.replay and not needs and not self.replay.recording.machine.get("arch")
+        on_a_cpu = self.replay and not needs and not self.replay.recording.machine.arch
         self._may_go_live = source == "auto" and on_a_cpu
         protocol.tell(free=list(free))
         self._decide()
@@ -48,14 +53,14 @@ class Origin:
             )
 
     def look_up(
-        self, kind: str, name: str, arguments: Json, cases: list[Json], names: list[str]
-    ) -> Json | None:
-        """The recorded race or probe. None if it must be measured."""
+        self, section: Section, name: str, arguments: Json, cases: list[Json], names: list[str]
+    ) -> Any:
+        """Return the recorded measurement, or None if it must be made now."""
         self.insist_on_being_current()
         if self.replay and self.replay.check():
             self._decide()
         try:
-            return self.replay.take(kind, name, arguments, cases, names) if self.replay else None
+            return self.replay.take(section, name, arguments, cases, names) if self.replay else None
         except NotRecorded as error:
             if not self._may_go_live:
                 raise self._with_reason(error) from None
@@ -78,20 +83,19 @@ class Origin:
             self.replay.insist_on_parameters()
         except NotRecorded as error:
             raise self._with_reason(error) from None
-        made, remarks = self.replay.recording, []
+        made = self.replay.recording
+        remarks = []
         if self.replay.other_parameters:
             remarks.append(f"It was recorded with {describe(self.replay.other_parameters)}.")
         if stale := staleness.in_words(made, self.replay.edits):
             remarks.append(f"The recording is stale: {stale} changed since, so it times the earlier code.")
-        elif made.format == 1:
-            remarks.append("Its format shows only some edits of the code.")
-        if made.has_note(protocol.BUSY):
-            remarks.append(f"In it, {protocol.BUSY}.")
+        if made.card_was_busy:
+            remarks.append(f"In it, {BUSY_CARD}.")
         if self._unmet and not self._may_go_live:
             remarks.append(f"The notebook needs {self._unmet}.")
             protocol.tell(lacks=True)
         self.stale = bool(stale)
-        self._announce(Machine(**made.machine), made.date, remarks, made.sources)
+        self._announce(made.machine, made.date, remarks, made.sources)
 
     def _go_live(self) -> None:
         sources = {}
@@ -115,8 +119,11 @@ class Origin:
         if provenance == self.provenance:
             return
         day = f"{date[:10]} (stale)" if self.stale else date[:10]
-        self.machine, self.provenance, self.caption = machine, provenance, f"{verb} {machine.name}, {day}"
+        self.machine = machine
+        self.provenance = provenance
+        self.caption = f"{verb} {machine.name}, {day}"
         used_files.update(filter(None, (fingerprints.locate(source, Path.cwd()) for source in sources)))
-        display.provenance(provenance, machine.versions, warn=self.stale or protocol.BUSY in provenance)
+        is_doubtful = self.stale or bool(self.replay and self.replay.recording.card_was_busy)
+        display.provenance(provenance, machine.versions, warn=is_doubtful)
         protocol.tell(provenance=provenance, stale=self.stale, label=self.replay and self.replay.label)
         protocol.tell(facts={"machine": machine.name, "date": day} | machine.versions)

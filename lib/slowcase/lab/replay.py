@@ -9,33 +9,41 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from slowcase.casebook import catalog, fingerprints, notebooks, parameters, recording, staleness
-from slowcase.casebook.recording import REPEAT, frozen
+from slowcase.casebook import catalog, fingerprints, lookup, notebooks, parameters, recording, staleness
+from slowcase.casebook.recording import REPEAT, Json, Section, Stored, frozen
 from slowcase.errors import NotRecorded, UsageError, unknown
 from slowcase.lab import protocol
 from slowcase.lab.history import History
 from slowcase.model.measurements import describe
+from slowcase.model.outcomes import Evidence
 
-Json = dict[str, Any]
 _taken_by_all_labs: set[Any] = set()  # under the command, which recorded them as one
 
 
 def cells_run() -> list[str]:
-    """In this process, so far. The last is the one that is running."""
+    """Return the cells that this process has run so far. The last is the one that is running."""
     return shell.user_ns["_ih"][1:] if (shell := get_ipython()) else []
 
 
 class Replay:
+    """Hands out a recording's measurements, and knows how the running notebook differs from the recorded."""
+
     def __init__(self, name: str, label: str, path: Path, free: Collection[str]) -> None:
-        self.label, self.recording, self._free = label, recording.read(path), free
-        self._request, self._began, self._checked = protocol.request(), len(cells_run()), -1
+        self.label = label
+        self.recording = recording.read(path)
+        self._index = lookup.Index(self.recording)
+        self._free = free
+        self._request = protocol.request()
+        self._began = len(cells_run())
+        self._checked = -1  # how many cells had run at the last check
         nearby = [folder / f"{name}.ipynb" for folder in (Path.cwd(), catalog.HOME / "notebooks")]
         self._file = (
             Path(self._request.notebook) if self._request else next(filter(Path.exists, nearby), None)
         )
         self._taken = _taken_by_all_labs if self._request else set()
         self._turns: Counter[Any] = Counter()
-        self._cell, self._given = "", dict[str, list[tuple[Any, set[Any]]]]()
+        self._cell = ""
+        self._given: dict[str, list[tuple[Any, set[Any]]]] = {}  # by the cell that asked
         self.check()
 
     def check(self) -> bool:
@@ -43,7 +51,8 @@ class Replay:
         cells = [] if self._request else cells_run()
         if self._checked == len(cells):
             return False
-        self._checked, notebook = len(cells), notebooks.read(self._file) if self._file else None
+        self._checked = len(cells)
+        notebook = notebooks.read(self._file) if self._file else None
         self._cell = cells[-1] if cells else ""
         if notebook and [cell.source.strip() for cell in notebook.cells].count(self._cell.strip()) == 1:
             for asked, marks in self._given.pop(self._cell, ()):  # run again, it gets the same again
@@ -65,8 +74,11 @@ class Replay:
 
     def _typed(self, cells: list[str], notebook: Any) -> tuple[dict[str, Any], bool]:
         """Return the parameters' values, and whether the code that has run differs from the recorded code."""
-        defaults, values, edited = parameters.defaults(notebook), dict[str, Any](), False
-        saved, measured = staleness.code(notebook.cells), staleness.measured_code(self.recording, notebook)
+        defaults = parameters.defaults(notebook)
+        values: dict[str, Any] = {}
+        edited = False
+        saved = staleness.code(notebook.cells)
+        measured = staleness.measured_code(self.recording, notebook)
         places = {
             fingerprints.of_statements([node]): place for place, node in reversed(list(enumerate(saved)))
         }
@@ -101,57 +113,54 @@ class Replay:
         )
 
     def insist_on_parameters(self) -> None:
+        """Raise if the recording does not cover the parameters' values."""
         if self.unrecorded:
             advice = f"If no measurement depends on that, pass free={list(self.unrecorded)} to the Lab."
             raise NotRecorded(self._lacks(self.unrecorded) + ("" if self._free else f" {advice}"))
 
-    def take(
-        self, kind: str, name: str, arguments: Json, cases: Sequence[Json], names: Sequence[str]
-    ) -> Json:
-        """The first such race or probe not given out yet, since only their order tells them apart."""
+    def take(self, section: Section, name: str, arguments: Json, cases: Sequence[Json], names: Sequence[str]) -> Any:
+        """Return the first such measurement that is not given out yet, since only order tells them apart."""
         try:
-            entry = self._next(kind, name, arguments, cases)
-            if kind == "race":
-                recording.cases_of(entry, cases, names)  # raises if one is missing
+            stored = self._next(section, name, arguments, cases)
+            if section == "races":
+                lookup.cases_of(stored, cases, names)  # raises if one is missing
         except NotRecorded:
             if self._read:  # the user set a parameter, and need not know what the notebook made of it
                 raise NotRecorded(self._lacks(self._read)) from None
             raise
-        return entry
+        return stored
 
-    def _next(self, kind: str, name: str, arguments: Json, cases: Sequence[Json]) -> Json:
-        found, wanted = self.recording.find(kind, name, arguments), set(map(frozen, cases))
-        if kind == "race":
-            found = [
-                race for race in found if wanted <= {frozen(c["values"]) for c in race["cases"]}
-            ] or found
-        if self._read and len({frozenset(e["arguments"]) - {REPEAT} for e in found}) < len(found):
-            raise NotRecorded(
-                f"The {kind} {name!r} comes several times, so it needs the recorded parameters."
-            )
-        asked = kind, name, frozen(arguments), frozenset(wanted)
+    def _next(self, section: Section, name: str, arguments: Json, cases: Sequence[Json]) -> Any:
+        matches = self._index.find(section, name, arguments)
+        wanted = set(map(frozen, cases))
+        subject = f"The {lookup.NOUNS[section]} {name!r}"
+        if section == "races":
+            covering = [race for race in matches if wanted <= {frozen(case.values) for case in race.cases}]
+            matches = covering or matches
+        if self._read and len({frozenset(stored.arguments) - {REPEAT} for stored in matches}) < len(matches):
+            raise NotRecorded(f"{subject} comes several times, so it needs the recorded parameters.")
+        asked = section, name, frozen(arguments), frozenset(wanted)
         self._turns[asked] += 1
-        for entry in found[self._turns[asked] - 1 :]:
-            marks = {(self.label, kind, name, frozen(entry["arguments"]), case) for case in wanted}
+        for stored in matches[self._turns[asked] - 1 :]:
+            marks = {(self.label, section, name, frozen(stored.arguments), case) for case in wanted}
             if self._taken.isdisjoint(marks):
                 self._taken |= marks
                 self._given.setdefault(self._cell, []).append((asked, marks))
-                return entry
-        if len(found) > 1 or self._request:  # by hand, a cell may be edited and run again
-            raise NotRecorded(f"The {kind} {name!r} was not recorded this often.")
-        return found[0]
+                return stored
+        if len(matches) > 1 or self._request:  # by hand, a cell may be edited and run again
+            raise NotRecorded(f"{subject} was not recorded this often.")
+        return matches[0]
 
-    def evidence(self, name: str, arguments: Json) -> Any:
-        """None if there is none: with fewer cases, the widest gap can be in another."""
+    def evidence(self, name: str, arguments: Json) -> Evidence | None:
+        """Return the evidence for an explanation, if any: with fewer cases, another can have the widest gap."""
         with suppress(NotRecorded):
-            return min(self.recording.find("probe", name, arguments), key=lambda p: len(p["arguments"]))[
-                "value"
-            ]
+            matches: list[Stored[Evidence]] = self._index.find("evidence", name, arguments)
+            return min(matches, key=lambda stored: len(stored.arguments)).value
         return None
 
 
 def choose(name: str, source: str, free: Collection[str]) -> Replay:
-    """For "auto", the newest of those that fit best. One that cannot be read is passed over."""
+    """Return the recording that `source` names, or for "auto" the newest readable one that fits best."""
     available = catalog.recordings(name, Path.cwd())
     if source != "auto" and source not in available:
         raise unknown("source", source, ["auto", "live", *available])
@@ -165,6 +174,8 @@ def choose(name: str, source: str, free: Collection[str]) -> Replay:
         raise errors[0]
     for problem in errors:
         print(problem, file=sys.stderr)
-    return max(
-        replays, key=lambda r: (not r.unrecorded, not r.edits, -len(r.other_parameters), r.recording.date)
-    )
+    return max(replays, key=_fitness)
+
+
+def _fitness(replay: Replay) -> tuple[bool, bool, int, str]:
+    return not replay.unrecorded, not replay.edits, -len(replay.other_parameters), replay.recording.date

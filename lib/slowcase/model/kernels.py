@@ -1,33 +1,58 @@
-"""A kernel's launches in one shape, with what is known of its inside."""
+"""A kernel's launches in one shape, with what was seen inside it."""
 
-from typing import Any, NotRequired, TypedDict
-
-from slowcase.model.trace import Activity, Trace, short_name
+from dataclasses import dataclass, field
 
 
-class Launches(TypedDict):
-    name: str
+@dataclass
+class Limits:
+    """What bounds the blocks that run on a GPU at once. The sizes are those of one SM."""
+
+    sms: int
+    threads: int
+    registers: int
+    shared_bytes: int
+    mhz: int = 0
+    capability: int = 0  # such as 90
+
+
+@dataclass
+class Costly:
+    """The instructions of one costly kind in a kernel's machine code."""
+
+    instructions: int
+    share: float  # of all the instructions, with those in loops counted several times
+
+
+@dataclass
+class Code:
+    """A summary of a kernel's machine code. It counts instructions, and not how often they run."""
+
+    instructions: int
+    loads: dict[str, int]  # from global memory, by width in bytes, or "bulk"
+    stores: dict[str, int]
+    shared_loads: dict[str, int]
+    atomics: dict[str, int]  # native ones, by opcode
+    swap_loops: int  # compare-and-swap loops
+    matrix: dict[str, int]  # tensor core instructions, by opcode
+    registers: int
+    shared_bytes: int
+    local_bytes: int
+    costly: dict[str, Costly] = field(default_factory=dict)  # by the kinds of assembly/mix.py
+
+
+@dataclass
+class Kernel:
+    """All of a step's launches of one kernel in one shape."""
+
+    name: str  # the short one
     count: int
     us: float
     blocks: int
     threads: int
     registers: int
     shared_bytes: int
-    code: dict[str, Any] | None  # the summary of its machine code, and in "mix" its costly instructions
-    counts: NotRequired[dict[str, float]]  # of what one launch's warps do: see assembly/patterns.py
-    lines: NotRequired[
-        dict[str, str]
-    ]  # the source line of each count's, or costly instruction's, largest part
-    unmeasured: NotRequired[str]  # why it has no counts
-
-
-def of_trace(trace: Trace) -> list[tuple[Activity, Launches]]:
-    """Longest first, each with its first launch."""
-    found: dict[tuple[Any, ...], tuple[Activity, Launches]] = {}
-    for work in (activity for activity in trace.activities if activity.kind == "kernel"):
-        shape = {key: getattr(work, key) for key in ("blocks", "threads", "registers", "shared_bytes")}
-        if (key := (work.name, *shape.values())) not in found:
-            found[key] = work, Launches(name=short_name(work.name), count=0, us=0.0, code=None, **shape)  # type: ignore[typeddict-item]
-        found[key][1]["count"] += 1
-        found[key][1]["us"] += (work.end - work.start) / 1e3
-    return sorted(found.values(), key=lambda pair: -pair[1]["us"])
+    full_name: str = ""
+    code: Code | None = None
+    counts: dict[str, float] | None = None  # of what one launch's warps do: see assembly/patterns.py
+    lines: dict[str, str] = field(default_factory=dict)  # the source line with most of each count or kind
+    unmeasured: str = ""  # why it has no counts

@@ -1,31 +1,37 @@
-"""What a race measured, as plain data that passes through JSON unchanged."""
+"""What a race measured."""
 
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta
 
 from slowcase.model import stats
 
 Status = Literal["ok", "wrong", "skipped", "failed"]
 Kind = Literal["kernel", "end_to_end", "reported"]  # of time; the last is another tool's
+Count = Annotated[int, Meta(ge=0)]
+Amount = Annotated[float, Meta(ge=0)]
 UNCHECKED = "unchecked"
-NOT_HELD_IN_FORMAT_1 = (
-    "it synchronizes or uses a stream that does not wait, so gaps between its launches count"
-)
+BUSY_CARD = "other processes were using the GPU, so the times may be off"
+FEW_SAMPLES = 6  # with fewer, a median has no 95% interval of its own
+MEDIAN_OVER_MEAN_ERROR = 1.253  # for normal noise
 
 
 @dataclass(frozen=True)
 class Machine:
+    """A GPU or a CPU, and the versions of the libraries that ran on it."""
+
     name: str
     versions: dict[str, str]
     arch: str | None = None  # such as sm_90 or gfx942; None without a GPU
-    sms: int | None = None
-    threads_per_sm: int | None = None
-    memory_bytes: int | None = None
-    l2_bytes: int | None = None
-    peak_gbs: float | None = None
+    sms: Count | None = None
+    threads_per_sm: Count | None = None
+    memory_bytes: Count | None = None
+    l2_bytes: Count | None = None
+    peak_gbs: Amount | None = None
 
 
 @dataclass
@@ -41,10 +47,19 @@ class Entry:
     end_to_end_ns: list[int] = field(default_factory=list)
     kernels: dict[str, int] = field(default_factory=dict)  # name: launches in one call
     held: bool = True  # whether all its work could be queued before the GPU began
-    first_call_ns: int | None = None
-    watts: float | None = None
+    first_call_ns: Count | None = None
+    watts: Amount | None = None
+    is_checked: bool = True
+    card_was_busy: bool = False  # with other processes' work
+
+    @property
+    def remarks(self) -> list[str]:
+        """Its notes, and what its flags mean in words."""
+        flags = {UNCHECKED: not self.is_checked, BUSY_CARD: self.card_was_busy}
+        return [*self.notes, *(words for words, is_set in flags.items() if is_set)]
 
     def times(self, kind: Kind) -> list[int]:
+        """Return its samples of that kind of time."""
         return self.end_to_end_ns if kind == "end_to_end" else self.time_ns
 
     @property
@@ -56,15 +71,13 @@ class Entry:
 
     @property
     def standard_error(self) -> float | None:
-        """Of the time's logarithm, within its run. None where nothing shows the spread."""
+        """The standard error of the time's logarithm, within its run. None if nothing shows the spread."""
         if len(self.time_ns) < 2:
             return None
+        if len(self.time_ns) >= FEW_SAMPLES:
+            return stats.median_error(self.time_ns)
         logs = list(map(math.log, self.time_ns))
-        return (
-            1.253 * statistics.stdev(logs) / math.sqrt(len(logs))
-            if len(logs) < 6
-            else stats.median_error(self.time_ns)
-        )
+        return MEDIAN_OVER_MEAN_ERROR * statistics.stdev(logs) / math.sqrt(len(logs))
 
 
 class Beside(NamedTuple):
@@ -97,7 +110,7 @@ class QuotedEntry(Entry):
 
 
 def default_kind(entries: Sequence[Entry]) -> Kind:
-    """Kernel time only if it is the whole story for all: a call that cannot be held waits on the host."""
+    """Return "kernel" only if that is the whole story for all: a call that cannot be held waits on the host."""
     if any(isinstance(entry, QuotedEntry) for entry in entries):
         return "reported"
     return "kernel" if all(entry.held and entry.has_kernel_time for entry in entries) else "end_to_end"
@@ -105,27 +118,18 @@ def default_kind(entries: Sequence[Entry]) -> Kind:
 
 @dataclass
 class Case:
+    """One set of values of a race's axes, with its declared work and an entry for each contender."""
+
     values: dict[str, Any]
     entries: dict[str, Entry]
     cache: str
-    flops: float | None = None
-    bytes: float | None = None
-    peak_gbs: float | None = None
-    peak_tflops: float | None = None
+    flops: Count | Amount | None = None
+    bytes: Count | Amount | None = None
+    peak_gbs: Amount | None = None
+    peak_tflops: Amount | None = None
     throttled_rounds: int = 0
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Case":
-        values = {axis: _hashable(value) for axis, value in data["values"].items()}
-        entries = {name: Entry(**entry) for name, entry in data["entries"].items()}
-        for entry in entries.values():
-            entry.held &= NOT_HELD_IN_FORMAT_1 not in entry.notes
-        return replace(cls(**data), values=values, entries=entries)
-
-
-def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 def describe(values: dict[str, Any]) -> str:
+    """Return a case's values as a sentence or a label gives them."""
     return ", ".join(f"{axis}={value}" for axis, value in values.items()) or "the only case"

@@ -7,66 +7,84 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
-SAME_WITHIN = 1.01
+NEGLIGIBLE = 0.01  # a difference that counts as none, however certain it is
 FAR_BEYOND = 1.2
 Z = 1.96
 EXACT_UP_TO = 500  # samples; beyond, the normal approximation is as good, and takes no time
 
 
 class Interval(NamedTuple):
+    """A ratio, and the ends of its 95% interval."""
+
     ratio: float
     low: float
     high: float
 
     @property
     def half_width(self) -> float:
+        """Half of its width, on a log scale."""
         return math.log(self.high / self.low) / 2
 
     def points_above(self, mark: float) -> bool:
-        """Reason to look further, and no verdict: with few rounds, one stall sets an end of the interval."""
+        """Say whether to look further. It is no verdict: with few rounds, one stall sets an interval's end."""
         return self.low > mark or self.ratio > mark * FAR_BEYOND
 
     def points_below(self, mark: float) -> bool:
+        """Say the same as `points_above`, of the other direction."""
         return self.high < mark or self.ratio < mark / FAR_BEYOND
 
-    @property
-    def verdict(self) -> Verdict:
-        if self.low >= 1 / SAME_WITHIN and self.high <= SAME_WITHIN:
+    def _is_within(self, margin: float) -> bool:
+        return 1 / (1 + margin) <= self.low and self.high <= 1 + margin
+
+    def verdict(self, margin: float = NEGLIGIBLE) -> Verdict:
+        """Judge a speed-up. One that may be none is "same" if it is within `margin`, and else inconclusive."""
+        if self._is_within(NEGLIGIBLE):
             return "same"
         if self.low > 1:
             return "faster"
-        return "slower" if self.high < 1 else "inconclusive"
+        if self.high < 1:
+            return "slower"
+        return "same" if self._is_within(margin) else "inconclusive"
+
+    def inverse(self) -> "Interval":
+        """Return the speed-up for a ratio of new time to old, or the other way round."""
+        return Interval(*(1 / value if value else math.inf for value in (self.ratio, self.high, self.low)))
+
+    def is_regression(self, threshold: float) -> bool:
+        """Say whether a ratio of new time to old is clearly slower, and by more than `threshold`."""
+        return self.inverse().verdict() == "slower" and self.ratio > 1 + threshold
 
 
 @cache
 def _outside(count: int) -> int:
-    """How many of `count` sorted samples lie beyond each end of the sign test's interval."""
+    """Return how many of `count` sorted samples lie beyond each end of the sign test's interval."""
     if count > EXACT_UP_TO:
         return math.floor((count - 1 - Z * math.sqrt(count)) / 2)
     tail = 0
     for rank in range(count):
         tail += math.comb(count, rank)
-        if 40 * tail > 2**count:
+        if 40 * tail > 2**count:  # over 2.5% on this side
             return rank - 1
     return -1
 
 
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Interval:
-    """The median of the round-by-round ratios. Drift that both sides share cancels."""
+    """Return the median of the round-by-round ratios. Drift that both sides share cancels."""
     logs = sorted(math.log(max(a, 1) / max(b, 1)) for a, b in zip(numerators, denominators, strict=True))
-    ratio, outside = math.exp(statistics.median(logs)), _outside(len(logs))
+    ratio = math.exp(statistics.median(logs))
+    outside = _outside(len(logs))
     if outside < 0:
         return Interval(ratio, math.ulp(0), math.inf)
     return Interval(ratio, math.exp(logs[outside]), math.exp(logs[-1 - outside]))
 
 
 def median_error(samples: Sequence[float]) -> float:
-    """The standard error of the logarithm of the median of six or more samples."""
+    """Return the standard error of the logarithm of the median of six or more samples."""
     return paired_ratio(samples, [1] * len(samples)).half_width / Z
 
 
 def unpaired_ratio(ratio: float, *errors: float | None) -> Interval:
-    """From standard errors of logarithms. If one is unknown, so is the interval."""
+    """Return a ratio's interval from the standard errors of logarithms. If one is unknown, so is it."""
     if None in errors:
         return Interval(ratio, math.ulp(0), math.inf)
     margin = math.exp(min(Z * math.hypot(*filter(None, errors)), 100))
@@ -74,7 +92,7 @@ def unpaired_ratio(ratio: float, *errors: float | None) -> Interval:
 
 
 def geometric_mean(intervals: Sequence[Interval]) -> Interval:
-    """Across independent cases, each side's uncertainty adds in quadrature."""
+    """Return the mean over independent cases. The uncertainty on each side adds in quadrature."""
     ratio = math.exp(statistics.fmean(math.log(i.ratio) for i in intervals))
     below = math.hypot(*(math.log(i.ratio) - math.log(i.low) for i in intervals)) / len(intervals)
     above = math.hypot(*(math.log(i.high) - math.log(i.ratio) for i in intervals)) / len(intervals)

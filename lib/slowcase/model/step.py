@@ -1,24 +1,33 @@
-"""One step of a program, summed up from its trace: what the rules read. It passes through JSON unchanged."""
+"""One step of a program, summed up from its trace. This is all that the rules read. Times are in µs."""
 
-import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from slowcase.model.kernels import Launches
+from slowcase.model.kernels import Kernel, Limits
 from slowcase.model.trace import Arguments
 
-LAUNCH_BOUND, SYNCHRONIZATION, HOST_CODE = "launch-bound", "synchronization", "host code"
-COMPILING, ALLOCATING, UPLOAD, NOT_SHOWN = "compiling", "allocating", "pageable upload", "not in the trace"
+# The reasons for a stall.
+LAUNCH_BOUND = "launch-bound"
+SYNCHRONIZATION = "synchronization"
+HOST_CODE = "host code"
+COMPILING = "compiling"
+ALLOCATING = "allocating"
+UPLOAD = "pageable upload"
+NOT_SHOWN = "not in the trace"
 WORKERS = "DataLoader's workers"  # what a stall of host code may wait for
-COMMUNICATION, TRANSFER = "communication", "transfer"
+# The families of operations that the GPU's memory and arithmetic do not bound.
+COMMUNICATION = "communication"
+TRANSFER = "transfer"
 SHORTEST_KERNEL_US = 2.0
 
 
 @dataclass
 class Ceilings:
+    """The best rates of a device."""
+
     origin: str
     gbs: float
-    tflops: dict[str, float]  # of products, by precision
+    tflops: dict[str, float]  # of matmuls, by precision
     link_gbs: float | None = None  # from pinned host memory
 
 
@@ -31,23 +40,15 @@ class Operation:
     module: str
     where: str
     backward: bool
-    pattern: str = (
-        ""  # "attention" if it is part of an unfused one, or else the chain of passes that it is in
-    )
-    family: str = ""  # empty if there is no model of it
+    pattern: str = ""  # "attention" in an unfused attention, or else the chain of passes that it is in
+    family: str = ""  # empty if it has no cost model
     precision: str = ""
-    flops: float = 0  # like the rest, of all its calls
-    bytes: float = 0
+    flops: int | float = 0  # like the rest, of all its calls
+    bytes: int | float = 0
     calls: int = 0
     us: float = 0
     fused_us: float = 0  # its part of the time that its pattern would take as one kernel
-    kernels: dict[str, float] = field(default_factory=dict)  # microseconds by short name
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Operation":
-        operation = cls(**data)
-        operation.arguments = data["arguments"] and Arguments(*data["arguments"])
-        return operation
+    kernels: dict[str, float] = field(default_factory=dict)  # times by short name
 
 
 @dataclass
@@ -56,23 +57,91 @@ class Stall:
 
     reason: str
     where: str
-    what: str  # an operator or a call
+    what: str  # an operator, a call or a compiler
     count: int
     us: float
 
 
+class Total(NamedTuple):
+    """All the runs of one kernel, copy or fill, by its full name. On a CPU they are those of an operator."""
+
+    name: str
+    runs: int
+    us: float
+
+
+@dataclass
+class Copies:
+    """A step's copies in one direction."""
+
+    count: int = 0
+    bytes: int = 0
+    us: float = 0
+
+
+@dataclass
+class Duplicates:
+    """An operator that adds into the places that its indices name, and how many of those are the same."""
+
+    operator: str
+    most: int
+    indices: int
+
+
+@dataclass
+class Operands:
+    """What was seen of the tensors that a step works on."""
+
+    bytes: int = 0  # of its inputs, weights and outputs
+    placement: str | None = None  # says so if one is not in the GPU's own memory
+    has_fp64: bool = False  # among the inputs and weights
+    duplicates: Duplicates | None = None
+
+
+@dataclass
+class Accuracy:
+    """How near a contender's answer is to the reference's, or with no reference, to the first contender's."""
+
+    error: float  # the root mean square of the difference, relative
+    epsilon: float | None = None  # of its coarsest output
+    rounding: float | None = None  # what rounding allows, given only where there is no reference
+
+
+@dataclass
+class Raced:
+    """What a race has measured or been told about a step that is one of its contenders."""
+
+    name: str
+    time_us: float  # kernel time, or on a CPU the wall time
+    host_us: float
+    cache: str
+    bytes: float = 0
+    flops: float = 0
+    peak_tflops: float | None = None
+
+
 @dataclass
 class Step:
+    """Where the time of one step goes, on one device. tracing/summary.py makes it."""
+
     device: str
     on_gpu: bool
     wall_us: float
     busy_us: float
     launches: int = 0
     stalls: list[Stall] = field(default_factory=list)  # longest first; they add up to the idle time
-    operations: list[Operation] = field(default_factory=list)  # longest first
-    kernels: list[tuple[str, int, float]] = field(default_factory=list)  # name, count and microseconds
+    operations: list[Operation] = field(default_factory=list)  # longest first, as are the next two
+    kernels: list[Kernel] = field(default_factory=list)
+    totals: list[Total] = field(default_factory=list)
+    copies: dict[str, Copies] = field(default_factory=dict)  # by direction, such as "HtoD"
+    overlapped_copy_us: float = 0  # for which a copy ran beside a kernel or another copy
     timeline: list[tuple[float, float, str]] = field(default_factory=list)  # start, end and family, as traced
     ceilings: Ceilings | None = None
+    peak_gbs: float | None = None  # by the memory's clock and width
+    limits: Limits | None = None  # None where the GPU could not be asked, as for a file
+    operands: Operands = field(default_factory=Operands)
+    accuracy: Accuracy | None = None
+    raced: Raced | None = None
     host_is_traced: bool = False  # so that the profiler's own cost is in the wall time
     startup_us: float | None = None
     mean_wall_us: float | None = None  # with the steps that do more than the usual one
@@ -80,32 +149,85 @@ class Step:
     lost_launches: int = 0  # whose work the trace has no record of
     steps: int = 0  # that a trace marks, and that the times are totals of
     notes: list[str] = field(default_factory=list)
-    inspected: list[Launches] = field(default_factory=list)  # its longest kernels, if they were looked into
-    limits: dict[str, int] = field(default_factory=dict)  # of the card's SMs, for those
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Step":
-        step = cls(**data)
-        step.stalls = [Stall(**stall) for stall in data["stalls"]]
-        step.operations = list(map(Operation.from_json, data["operations"]))
-        if "lost_launches" not in data:  # format 2 has the count only in a note
-            counts = re.findall(r"([\d,]+) launches have no record of their work", " ".join(step.notes))
-            step.lost_launches = int(counts[0].replace(",", "")) if counts else 0
-        step.ceilings = data["ceilings"] and Ceilings(**data["ceilings"])
-        return step
+    @property
+    def name(self) -> str:
+        """What a sentence calls it."""
+        return self.raced.name if self.raced else "the step"
+
+    @property
+    def time_us(self) -> float:
+        """The time of its work: as raced, or else as traced."""
+        return self.raced.time_us if self.raced else self.busy_us
+
+    @property
+    def kernel_launches(self) -> int:
+        """How many kernels it runs. `launches` also counts copies and fills, and a graph only once."""
+        return sum(kernel.count for kernel in self.kernels)
+
+    @property
+    def kernel_us(self) -> float:
+        """The sum of its kernels' times."""
+        return sum(kernel.us for kernel in self.kernels)
+
+    @property
+    def copy_us(self) -> float:
+        """The sum of its copies' times."""
+        return sum(copies.us for copies in self.copies.values())
+
+    @property
+    def moved_bytes(self) -> float:
+        """The bytes that it must read and write: as a race declares them, or else those of its operands."""
+        return (self.raced.bytes if self.raced else 0) or self.operands.bytes
+
+    def share_of_peak(self) -> float | None:
+        """Return the share of the peak memory bandwidth that it reaches, or None if that is unknown."""
+        if not (self.peak_gbs and self.time_us):
+            return None
+        return self.moved_bytes / self.time_us / 1e3 / self.peak_gbs
 
     def idle_us(self, *reasons: str) -> float:
+        """Return the idle time that has these reasons."""
         return sum(stall.us for stall in self.stalls if stall.reason in reasons)
 
     def floor_us(self, operation: Operation, precision: str | None = None) -> float | None:
-        """Its time at the ceilings, and never more than it took: a cache can beat the memory's rate."""
+        """Return an operation's time at the ceilings. That is at most what it took, as a cache can beat them."""
         if not self.ceilings or operation.family in ("", COMMUNICATION):
             return None
         gbs = self.ceilings.link_gbs if operation.family == TRANSFER else self.ceilings.gbs
         tflops = self.ceilings.tflops.get(precision or operation.precision) if operation.flops else 1.0
         if not gbs or not tflops:
             return None
-        least = max(
-            operation.bytes / gbs / 1e3, operation.flops / tflops / 1e6, SHORTEST_KERNEL_US * operation.calls
+        moving = operation.bytes / gbs / 1e3
+        multiplying = operation.flops / tflops / 1e6
+        return min(operation.us, max(moving, multiplying, SHORTEST_KERNEL_US * operation.calls))
+
+    def least_us(self) -> float:
+        """Return the time that any version of it needs for its bytes or its matmuls. Zero if nothing tells."""
+        moving = self.moved_bytes / self.peak_gbs / 1e3 if self.peak_gbs else 0
+        declared = 0.0
+        if self.raced and self.raced.peak_tflops:
+            declared = self.raced.flops / self.raced.peak_tflops / 1e6
+        modelled = sum(self.floor_us(operation) or 0 for operation in self.operations if operation.flops)
+        return min(self.time_us, max(moving, declared, modelled))
+
+    def with_work_scaled(self, factor: float) -> "Step":
+        """Return a copy in which each operator, kernel and copy takes `factor` times as long."""
+        operations = [
+            replace(
+                operation,
+                us=factor * operation.us,
+                fused_us=factor * operation.fused_us,
+                kernels={name: factor * us for name, us in operation.kernels.items()},
+            )
+            for operation in self.operations
+        ]
+        return replace(
+            self,
+            busy_us=factor * self.busy_us,
+            overlapped_copy_us=factor * self.overlapped_copy_us,
+            operations=operations,
+            kernels=[replace(kernel, us=factor * kernel.us) for kernel in self.kernels],
+            totals=[total._replace(us=factor * total.us) for total in self.totals],
+            copies={way: replace(copies, us=factor * copies.us) for way, copies in self.copies.items()},
         )
-        return min(operation.us, least)

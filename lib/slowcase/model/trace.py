@@ -32,6 +32,7 @@ class Activity(NamedTuple):
     shared_bytes: int = 0
     bytes: int = 0  # that a copy or fill moves
     device: int = 0
+    process: int = 0  # numbered from 0, where a trace has several
 
 
 class ApiCall(NamedTuple):
@@ -83,6 +84,8 @@ class Frame(NamedTuple):
 
 @dataclass
 class Trace:
+    """The events of one stretch of a program, on the host and on its GPUs."""
+
     activities: list[Activity] = field(default_factory=list)  # in launch order
     calls: list[ApiCall] = field(default_factory=list)
     operators: list[Operator] = field(default_factory=list)  # by start, and outer ones first
@@ -91,14 +94,15 @@ class Trace:
     cards: dict[int, str] = field(default_factory=dict)  # by device
 
     def after_start_up(self) -> "Trace":
-        """Without the calls before the GPU's first work or after its last, but for those that queued work."""
-        first, last = min(work.start for work in self.activities), max(work.end for work in self.activities)
+        """Return it without the calls outside the span of the GPU's work, but for those that queued work."""
+        first = min(work.start for work in self.activities)
+        last = max(work.end for work in self.activities)
         queued = {work.launch for work in self.activities}
         calls = [call for call in self.calls if call.number in queued or first < call.start < last]
         return replace(self, calls=calls)
 
     def between(self, first: Activity, last: Activity) -> "Trace":
-        """What was launched or called after one marker and before another."""
+        """Return what was launched or called after one marker and before another."""
         return Trace(
             [activity for activity in self.activities if first.launch < activity.launch < last.launch],
             [call for call in self.calls if first.launch < call.number < last.launch],
@@ -107,22 +111,23 @@ class Trace:
 
 
 def merged(spans: Iterable[tuple[int, int]], gap: float = 0) -> list[tuple[int, int]]:
-    """In order, with those joined that are no further apart than `gap`."""
-    found: list[tuple[int, int]] = []
+    """Return the spans in order, with those joined that are no further apart than `gap`."""
+    joined: list[tuple[int, int]] = []
     for start, end in sorted(spans):
-        if found and start <= found[-1][1] + gap:
-            found[-1] = (found[-1][0], max(end, found[-1][1]))
+        if joined and start <= joined[-1][1] + gap:
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
         else:
-            found.append((start, end))
-    return found
+            joined.append((start, end))
+    return joined
 
 
 def busy_spans(activities: Iterable[Activity]) -> list[tuple[int, int]]:
-    """The stretches in which at least one of them runs."""
+    """Return the stretches in which at least one of the activities runs."""
     return merged((activity.start, activity.end) for activity in activities)
 
 
 def busy_time(activities: Iterable[Activity]) -> int:
+    """Return the time in which at least one of the activities runs."""
     return sum(end - start for start, end in busy_spans(activities))
 
 
@@ -140,7 +145,7 @@ def _cxx_library() -> ctypes.CDLL:
 
 
 def demangled(symbol: str) -> str:
-    """As torch's profiler writes it."""
+    """Return a C++ symbol as torch's profiler writes it."""
     if not symbol.startswith("_Z"):
         return symbol
     library = _cxx_library()
@@ -155,16 +160,16 @@ def demangled(symbol: str) -> str:
 
 @cache
 def without_descriptor(name: str) -> str:
-    """ROCm names a kernel by its descriptor, which ends in .kd."""
+    """Return a kernel's name without the .kd that ROCm adds, which names it by its descriptor."""
     return re.sub(r"(\.kd| ?\(\.kd\)| ?\[clone \.kd\])$", "", name)
 
 
 @cache
 def short_name(name: str) -> str:
-    """A kernel's name without its namespaces, cut to a length that a table can show."""
+    """Return a kernel's name without its namespaces, cut to a length that a table can show."""
     return re.sub(r"^void |(\b\w+|\(anonymous namespace\))::", "", without_descriptor(name))[:96]
 
 
 def bare_name(name: str) -> str:
-    """A short name as a sentence gives it: without its arguments."""
+    """Return a short name without its arguments, as a sentence gives it."""
     return re.split(r"(?<=[\w>])\(", name)[0][:44]

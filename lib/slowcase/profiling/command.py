@@ -3,11 +3,10 @@
 from slowcase.errors import MissingTool, UsageError
 from slowcase.explaining.finding import duration
 from slowcase.gpu import cards
-from slowcase.model import kernels as launches
+from slowcase.profiling import looking_inside
 from slowcase.model.step import Step
 from slowcase.process import runner
 from slowcase.racing.commands import Command, Failed, Run
-from slowcase.racing.inspection import MOST_INSPECTED
 from slowcase.tracing.places import Places
 from slowcase.tracing.summary import summarize
 
@@ -42,19 +41,14 @@ def profile(line: str, timeout: float | None = None, keep_writes: bool = False) 
         raise UsageError(f"The command has no profile: {traced.problem or 'it did no work on a GPU'}.")
     first = min(activity.start for activity in traced.trace.activities)
     trace = traced.trace.after_start_up()
-    step, kernels = summarize(trace, Places()), launches.of_trace(trace)[:MOST_INSPECTED]
-    Command(line, timeout or TIMEOUT).look_inside(kernels, str(traced.card.arch), is_protected=True)
-    step.inspected, step.limits, step.host_is_traced = [kernel for _, kernel in kernels], traced.limits, True
-    step.notes += [
-        f"Its start-up, until the GPU's first work, took another {duration((first - run.began_ns) / 1e3)}.",
-        NO_OPERATORS,
-        TRACED,
-        about_writes,
-        *([f"The trace is incomplete: {traced.problem}."] if traced.problem else []),
-    ]
-    step.notes += [
-        f"The accesses of {kernel['name'][:40]} were not measured, since {kernel['unmeasured']}."
-        for kernel in step.inspected
-        if "unmeasured" in kernel
-    ]
+    step = summarize(trace, Places())
+    step.limits = traced.limits
+    step.host_is_traced = True
+    suspects = looking_inside.suspects(step)
+    Command(line, timeout or TIMEOUT).look_inside(suspects, str(traced.card.arch), is_protected=True)
+    start_up = f"Its start-up, until the GPU's first work, took another {duration((first - run.began_ns) / 1e3)}."
+    step.notes += [start_up, NO_OPERATORS, TRACED, about_writes]
+    if traced.problem:
+        step.notes.append(f"The trace is incomplete: {traced.problem}.")
+    step.notes += looking_inside.notes(step)
     return step

@@ -1,4 +1,4 @@
-"""`profile`: from a step, a script or a trace to its Profile."""
+"""Profile a function, a script or a trace, whichever it is given."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from slowcase.errors import UsageError
 from slowcase.model.step import Step
 from slowcase.profiling import script
 from slowcase.profiling.result import Profile
-from slowcase.tracing import files as traces
+from slowcase.tracing import sources
 
 Subject = Callable[[], Any] | str | os.PathLike[str]
 
@@ -19,22 +19,23 @@ def step_of(
 ) -> Step:
     """Measure or read the subject's step. The other arguments are for a script."""
     if callable(subject):
-        from slowcase.profiling import watching  # a trace needs no torch
+        from slowcase.profiling import function  # a trace needs no torch
 
-        return watching.of_function(subject)
+        return function.profile(subject)
     if not isinstance(subject, str | os.PathLike):
         raise UsageError(
             f"profile needs a function with no arguments, or a path, not a {type(subject).__name__}."
         )
-    if (path := Path(subject)).suffix == ".py":
+    path = Path(subject)
+    if path.suffix == ".py":
         return script.profile(path, arguments, timeout, keep_writes)
     if arguments:
         raise UsageError(f"Only a script that ends in .py takes arguments, such as {arguments[0]!r}.")
-    return traces.read(path)
+    return sources.read(path)
 
 
 def profile(step: Subject, *, timeout: float | None = None, keep_writes: bool = False) -> Profile:
-    """Where a program's time goes, how fast it could be, and what to do. docs/profiling.md gives the method.
+    """Say where a program's time goes, how fast it could be, and what to do. See docs/profiling.md.
 
     Args:
         step: A function with no arguments, which is called many times; or the path of a trace or a script.

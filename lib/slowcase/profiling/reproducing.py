@@ -13,7 +13,7 @@ from slowcase.gpu import torch_internals
 from slowcase.model.step import TRANSFER, Operation, Step
 from slowcase.profiling import operands
 from slowcase.profiling.operands import Arguments
-from slowcase.results.markdown import inert
+from slowcase.results.report import inert
 
 FROM_A_TRACE = (
     "The call's addresses, text arguments and values were not recorded. So the operands are taken as "

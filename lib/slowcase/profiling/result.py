@@ -5,19 +5,21 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from slowcase.errors import UsageError
-from slowcase.explaining import rules
+from slowcase.explaining import ranking
 from slowcase.explaining.finding import Finding, duration
 from slowcase.model import step as reasons
+from slowcase.model.outcomes import Trial
 from slowcase.model.step import COMMUNICATION, Operation, Step
 from slowcase.model.trace import short_name
+from slowcase.remedies.remedy import Remedy
 from slowcase.remedies.verification import Verification
+from slowcase.results.report import Findings, Report, Reported, Text
 from slowcase.tracing import work
 
 if TYPE_CHECKING:
@@ -27,46 +29,59 @@ NO_MODEL = "no model"
 UNEVEN = 1.25  # the mean step, over the usual one
 COLUMNS = ["operator", "shapes", "module", "where", "backward", "calls", "total_us", "floor_us", "of_ceiling"]
 COLUMNS += ["family", "bytes", "flops", "kernels"]
+NOTICEABLE = 0.01  # of a time, for a sentence to mention it
+# Given a verification's arguments and what measures it: its trials, which a lab stores or looks up.
+Keep = Callable[[dict[str, Any], Callable[[], list[Trial]]], list[Trial]]
 
 
-def _measured_now(what: str, measure: Callable[..., Any], **arguments: Any) -> Any:
-    return measure(**arguments)
+def _name_of(remedy: object) -> str:
+    if not isinstance(remedy, Remedy):
+        raise UsageError("more= takes a list of Remedy objects, or a dict of functions by name.")
+    return remedy.name
 
 
-class Profile:
-    """Times are in microseconds, and of one step."""
+class Profile(Reported):
+    """Where one step's time goes, how fast it could be, and what to change. Times are in microseconds."""
 
     def __init__(
         self,
         step: Step,
         function: Callable[[], Any] | None = None,
-        stored: Callable[..., Any] = _measured_now,
+        keep: Keep = lambda arguments, measure: measure(),
         caption: str = "",
     ) -> None:
-        self._step, self._function, self._stored, self._caption = step, function, stored, caption
-        self.wall_us, self.busy_us, self.startup_us = step.wall_us, step.busy_us, step.startup_us
-        self.device, self.notes = step.device, step.notes
-        self.findings: list[Finding] = rules.findings(step)
+        self._step = step
+        self._function = function
+        self._keep = keep
+        self._caption = caption
+        self.wall_us = step.wall_us
+        self.busy_us = step.busy_us
+        self.startup_us = step.startup_us
+        self.device = step.device
+        self.notes = step.notes
+        self.findings: list[Finding] = ranking.of_a_step(step)
 
     @property
     def idle(self) -> dict[str, float]:
-        """By reason, longest first. With `busy_us` they make `wall_us`."""
-        found: dict[str, float] = defaultdict(float)
+        """The idle time by reason, longest first. With `busy_us` these make `wall_us`."""
+        times: dict[str, float] = defaultdict(float)
         for stall in self._step.stalls:
-            found[reasons.SYNCHRONIZATION if stall.reason == reasons.UPLOAD else stall.reason] += stall.us
-        return dict(sorted(found.items(), key=lambda item: -item[1]))
+            times[reasons.SYNCHRONIZATION if stall.reason == reasons.UPLOAD else stall.reason] += stall.us
+        return dict(sorted(times.items(), key=lambda item: -item[1]))
 
     @property
     def communication_us(self) -> float:
+        """The time in collectives."""
         return sum(operation.us for operation in self._step.operations if operation.family == COMMUNICATION)
 
     @cached_property
     def _floors(self) -> list[tuple[Operation, float | None]]:
-        return [(o, self._step.floor_us(o)) for o in self._step.operations if o.family != COMMUNICATION]
+        computing = (operation for operation in self._step.operations if operation.family != COMMUNICATION)
+        return [(operation, self._step.floor_us(operation)) for operation in computing]
 
     @property
     def floor_us(self) -> float | None:
-        """With no idle time or communication. An operator with no model counts as it is."""
+        """The step's time at the ceilings, with no idle time or communication. What has no model stays as it is."""
         if not any(floor for _, floor in self._floors):
             return None
         return min(self.busy_us, sum(floor or operation.us for operation, floor in self._floors))
@@ -75,32 +90,22 @@ class Profile:
     def operators(self) -> pd.DataFrame:
         """A row for each operator, set of shapes and place, longest first."""
         rows = []
-        for o in self._step.operations:
-            floor = self._step.floor_us(o) or math.nan
-            times = o.calls, o.us, floor, floor / (o.us or math.nan)
-            model = (o.family, o.bytes, o.flops) if o.family else (NO_MODEL, math.nan, math.nan)
-            rows.append(
-                (
-                    o.name,
-                    work.shapes(o.arguments),
-                    o.module,
-                    o.where,
-                    o.backward,
-                    *times,
-                    *model,
-                    "; ".join(o.kernels),
-                )
-            )
+        for operation in self._step.operations:
+            floor = self._step.floor_us(operation) or math.nan
+            place = operation.module, operation.where, operation.backward
+            times = operation.calls, operation.us, floor, floor / (operation.us or math.nan)
+            model = operation.family, operation.bytes, operation.flops
+            if not operation.family:
+                model = NO_MODEL, math.nan, math.nan
+            shapes = work.shapes(operation.arguments)
+            rows.append((operation.name, shapes, *place, *times, *model, "; ".join(operation.kernels)))
         return pd.DataFrame(rows, columns=COLUMNS)
 
     @property
     def kernels(self) -> pd.DataFrame:
         """A row for each kernel, copy or fill, longest first. On a CPU, for each operator."""
-        total = sum(us for *_, us in self._step.kernels) or math.nan
-        rows = [
-            (name, count, us, us / count, us / total, short_name(name))
-            for name, count, us in self._step.kernels
-        ]
+        whole = sum(total.us for total in self._step.totals) or math.nan
+        rows = [(name, runs, us, us / runs, us / whole, short_name(name)) for name, runs, us in self._step.totals]
         return pd.DataFrame(rows, columns=["kernel", "count", "total_us", "mean_us", "share", "short_name"])
 
     def _where_it_goes(self) -> str:
@@ -113,10 +118,11 @@ class Profile:
         idle = [
             f"{reason} {us / self.wall_us:.0%}"
             for reason, us in self.idle.items()
-            if us >= self.wall_us / 100
+            if us >= NOTICEABLE * self.wall_us
         ]
         text += f" (idle: {', '.join(idle)})" if idle else ""
-        if (mean := self._step.mean_wall_us or 0) > UNEVEN * self.wall_us:
+        mean = self._step.mean_wall_us or 0
+        if mean > UNEVEN * self.wall_us:
             text += f"; but the mean is {duration(mean)}, and what only some steps do is not in this profile"
         return f"{text}."
 
@@ -124,13 +130,14 @@ class Profile:
         if self.floor_us is None or not self._step.ceilings:
             return "How fast it could be is not known, since no operator has a floor."
         text = f"With no idle time and each operator at its ceiling, it would take {duration(self.floor_us)}"
-        if (unknown := sum(o.us for o, floor in self._floors if floor is None)) >= self.floor_us / 100:
+        unknown = sum(operation.us for operation, floor in self._floors if floor is None)
+        if unknown >= NOTICEABLE * self.floor_us:
             text += f", of which {duration(unknown)} has no model and counts as it is"
         return f"{text}."
 
     def _what_to_do(self) -> str:
         if not self.findings:
-            return f"No rule finds {rules.LEAST_SHARE:.0%} of it to win."
+            return f"No rule finds {ranking.LEAST_SHARE_OF_A_STEP:.0%} of it to win."
         first = self.findings[0]
         place = f", at {first.where}" if first.where else ""
         text = f"The largest finding is {first.kind}{place}, which could win {duration(first.us)}"
@@ -162,39 +169,37 @@ class Profile:
             remarks.append(f"The ceilings are {ceilings.origin}: {ceilings.gbs:,.0f} GB/s{rates}.")
         return remarks + self.notes
 
-    def _ranked(self) -> list[list[str]]:
-        return [
-            [f"{f.kind}, up to {duration(f.us)}" + (f", at {f.where}" if f.where else ""), f.text, f.remedy]
-            for f in self.findings
-        ]
-
-    def __repr__(self) -> str:
-        ranked = [f"{number}. " + "\n   ".join(lines) for number, lines in enumerate(self._ranked())]
-        return "\n".join([self.answer, "", *ranked, *([""] if ranked else []), *self._remarks])
-
-    def _repr_html_(self) -> str:
-        items = "".join(
-            f"<li><strong>{escape(title)}</strong><br>{escape(text)}<br><em>{escape(remedy)}</em></li>"
-            for title, text, remedy in self._ranked()
-        )
-        remarks = escape(" ".join(self._remarks))
-        return f'<p>{escape(self.answer)}</p><ol start="0">{items}</ol><p><small>{remarks}</small></p>'
+    def report(self) -> Report:
+        # They are numbered as `case` takes them.
+        findings = Findings(self.findings, first_number=0)
+        data = {
+            "device": self.device,
+            "wall_us": self.wall_us,
+            "busy_us": self.busy_us,
+            "floor_us": self.floor_us,
+            "communication_us": self.communication_us,
+            "startup_us": self.startup_us,
+            "idle": self.idle,
+            "findings": self.findings,
+            "notes": self.notes,
+        }
+        return Report([Text(self.answer), findings, Text("\n".join(self._remarks), is_small=True)], data)
 
     def timeline(self) -> "Figure":
-        """Where the wall time goes, and the step as it was traced."""
+        """Draw where the wall time goes, and the step as it was traced."""
         from slowcase.profiling import figures
 
         return figures.timeline(self._step, self.idle, self._caption)
 
     def roofline(self) -> "Figure":
-        """Each operator's rate, under the ceilings."""
+        """Draw each operator's rate, under the ceilings."""
         from slowcase.profiling import figures
 
         return figures.roofline(self._step, self._caption)
 
     def verify(
         self,
-        more: Mapping[str, Callable[..., Any]] | None = None,
+        more: Mapping[str, Remedy | Callable[..., Any]] | Sequence[Remedy] | None = None,
         *,
         only: Sequence[str] | None = None,
         budget: float = 1.0,
@@ -202,19 +207,23 @@ class Profile:
         """Race the remedies that need no edit of the source, alone and in the best combination.
 
         Args:
-            more: Your own, by name: each is another step, or a function that makes one from the step.
-            only: The names of the built-in remedies to try. By default all that apply.
+            more: Your own. Either a list of `Remedy`s, or a dict by name, in which each is a `Remedy`, another
+                step, or a function that makes one from the step.
+            only: The names of the built-in and registered remedies to try. By default all that apply.
             budget: Seconds of sampling for each race.
         """
 
-        def measure(**_: Any) -> Any:
+        names = [only] if isinstance(only, str) else only
+        own = dict(more) if isinstance(more, Mapping) else {_name_of(remedy): remedy for remedy in more or ()}
+
+        def measure() -> list[Trial]:
             if not self._function:
                 raise UsageError("verify() must run the step, so it needs a profile of a function.")
             from slowcase.remedies import trials
 
-            return trials.run(self._function, self._step, more or {}, only, budget)
+            return trials.run(self._function, self._step, own, names, budget)
 
-        return Verification(self._stored("verify", measure, more=list(more or ()), only=only, budget=budget))
+        return Verification(self._keep({"more": list(own), "only": only, "budget": budget}, measure))
 
     def case(self, index: int, path: str | os.PathLike[str]) -> Path:
         """Write a notebook that reproduces the costliest operator of `findings[index]`."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from slowcase.errors import UsageError
 from slowcase.model.step import Step
 from slowcase.process import runner
@@ -56,7 +58,7 @@ def _profile_protected(script: Script) -> Step:
         result = script.run(is_protected=True, first_run=result)
     if "step" not in result:
         raise UsageError(f"{script.path.name} has no loop of four steps, and uses torch only in a thread.")
-    step = Step.from_json(result["step"])
+    step = msgspec.convert(result["step"], Step)
     step.notes.append(runner.discarded_note("script"))
     return step
 
@@ -68,7 +70,7 @@ def _profile_unprotected(script: Script, note: str) -> Step:
             f"{script.path.name} has no loop of four steps. To profile all of it would take a second run, "
             f"which is made only with the files protected. {note}"
         )
-    step = Step.from_json(result["step"])
+    step = msgspec.convert(result["step"], Step)
     step.notes.append(note)
     return step
 

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -14,8 +13,9 @@ from slowcase.errors import counted
 from slowcase.explaining.finding import duration
 from slowcase.gpu import devices
 from slowcase.model.step import Step
-from slowcase.profiling import loops, memory_limit, steady_steps
-from slowcase.profiling.watching import Watch
+from slowcase.profiling import looking_inside, loops, memory_limit, steady_steps
+from slowcase.tracing.watch import Watch
+from slowcase.casebook.recording import as_json
 from slowcase.tracing.pace import Pace
 
 Stop = Callable[[], None]  # reports what has been seen, and ends the process
@@ -36,7 +36,7 @@ class BySteps:
         self._stop = stop
         self._notes: list[str] = []
         self._finder = (
-            steady_steps.StepFinder(self._enough, _wardens_cpu_ns) if stop else steady_steps.StepFinder()
+            steady_steps.StepFinder(self._enough, _wardens_cpu_ns, looks_inside=True) if stop else steady_steps.StepFinder()
         )
         self._stack = ExitStack()
         self._stack.enter_context(self._finder.loaders.running())
@@ -77,8 +77,11 @@ class BySteps:
                 f"The steps open or look up many files, and protecting those took {duration(guarded_us)} of "
                 "CPU time a step, which may be in the wall time. --keep-writes runs without that cost."
             )
+        if loop.insides:
+            loop.insides.add_to(step)
+            step.notes += looking_inside.notes(step)
         step.notes += self._notes
-        return {"step": asdict(step)}
+        return {"step": as_json(step)}
 
 
 class Whole:
@@ -119,4 +122,4 @@ class Whole:
                 f"only its first {duration(step.wall_us)} under the profiler, as the trace grew too large"
             )
         step.notes.insert(0, f"It has no loop of four steps, so it ran twice, and this is of {extent}.")
-        return {"step": asdict(step)}
+        return {"step": as_json(step)}

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -15,14 +15,16 @@ from typing import Any
 import torch
 
 from slowcase.gpu import devices, tracer
-from slowcase.profiling import memory_limit
+from slowcase.profiling import looking_inside, memory_limit
 from slowcase.profiling.loops import Listener, Place
-from slowcase.profiling.watching import Watch
+from slowcase.racing.insides import Insides
+from slowcase.tracing.watch import Watch
 from slowcase.tracing.pace import LoaderClock, Pace
 
 FIRST_WATCHED, LATER = 2, 8  # then again after that many times as many steps, past a longer warm-up
 LAST_WATCHED, MOST_TIMED = 128, 2000
 LONG_TURN_SECONDS = 2.0  # a loop round another, with turns this long, is over epochs
+FIRST_INSPECTED = 10  # of the turns, so that a short script keeps enough that nothing has slowed
 ENOUGH_SECONDS = 30.0  # of steady steps, after which the script may be stopped
 MOST_TRACE_BYTES = 256 << 20  # of one turn, while it is recorded
 OPTIMIZER = Place("", 0, 0)  # stands for the steps of the first optimizer, as if they were a loop's turns
@@ -55,6 +57,7 @@ class Loop:
     next_watched: int = FIRST_WATCHED
     watches: list[Watch] = field(default_factory=list)  # those that saw work
     to_follow: Watch | None = None
+    insides: Insides | None = None  # once its kernels are being looked into
     has_ended: bool = False
     device: int | None = None  # the GPU that its work runs on
 
@@ -98,10 +101,11 @@ class StepFinder(Listener):
     Args:
         on_enough: Is called once a loop has run long enough to be profiled, or watching has failed.
         guarded_ns: Gives the time that protecting the user's files has taken so far.
+        looks_inside: Whether to inspect kernels. That could fault, so it is not for a run whose results count.
     """
 
     def __init__(
-        self, on_enough: Callable[[], None] = lambda: None, guarded_ns: Callable[[], int] = lambda: 0
+        self, on_enough: Callable[[], None] = lambda: None, guarded_ns: Callable[[], int] = lambda: 0, looks_inside: bool = False
     ) -> None:
         self.loops: dict[Place, Loop] = {}
         self.loaders = LoaderClock()
@@ -113,6 +117,8 @@ class StepFinder(Listener):
         self._owner = os.getpid(), threading.main_thread().ident
         self._watching: tuple[Loop, Watch] | None = None
         self._stack = ExitStack()
+        self._looks_inside = looks_inside
+        self._inspecting: tuple[Loop, Generator[None, None, None]] | None = None  # and its passes to come
 
     def is_compiling(self) -> bool:
         return torch.compiler.is_compiling()
@@ -149,19 +155,25 @@ class StepFinder(Listener):
         return True
 
     def _begin_turn(self, place: Place, is_last: bool) -> None:
-        watched = self._watching[0].place if self._watching else place
+        under_way = self._watching or self._inspecting
+        watched = under_way[0].place if under_way else place
         if watched != place and not _is_running(watched):
             self.abandon()
         now = time.perf_counter()
         loop = self.loops.get(place) or self.loops.setdefault(place, Loop(place, now, last=now))
-        turn_seconds, loop.last = now - loop.last, now
+        turn_seconds = now - loop.last
+        loop.last = now
         self._note(loop)
         if self._watching and self._watching[0] is loop:
             self._end()
-        elif not self._watching and not is_last:
+        elif self._inspecting and self._inspecting[0] is loop:
+            self._go_on_inspecting(is_last)
+        elif not (self._watching or self._inspecting or is_last):
             is_over_epochs = turn_seconds > LONG_TURN_SECONDS and self._has_inner(loop)
             if loop.to_follow or (loop.next_watched <= min(loop.turns, LAST_WATCHED) and not is_over_epochs):
                 self._begin(loop)
+            elif self._is_due_for_inspection(loop):
+                self._begin_inspecting(loop)
         loop.turns += 1
         loop.has_ended = is_last
 
@@ -171,7 +183,7 @@ class StepFinder(Listener):
     def _has_seen_enough(self, loop: Loop) -> bool:
         if loop.turns < 2 or loop.last - loop.ticks[1].seconds < ENOUGH_SECONDS:
             return False
-        return not (self._watching or loop.to_follow) and bool(loop.watches or self._has_inner(loop))
+        return not (self._watching or self._inspecting or loop.to_follow) and bool(loop.watches or self._has_inner(loop))
 
     def _note(self, loop: Loop) -> None:
         if len(loop.ticks) >= MOST_TIMED:
@@ -215,8 +227,34 @@ class StepFinder(Listener):
             loop.device = watch.device
         self._note(loop)
 
+    def _is_due_for_inspection(self, loop: Loop) -> bool:
+        is_ready = loop.turns >= FIRST_INSPECTED and bool(loop.watches and loop.steady_turns())
+        return self._looks_inside and is_ready and not loop.insides and loop.watches[0].busy_ns > 0
+
+    def _begin_inspecting(self, loop: Loop) -> None:
+        tracer.synchronize()
+        step = loop.usual_watch().summary(loop.pace())
+        with devices.made_current(loop.device):
+            loop.insides = Insides(step, looking_inside.suspects(step))
+        self._switches += 1
+        self._inspecting = loop, loop.insides.passes()
+        self._go_on_inspecting(is_last=False)
+
+    def _go_on_inspecting(self, is_last: bool) -> None:
+        """End the pass that the last turn ran under, and begin the next if there is one."""
+        assert self._inspecting
+        loop, passes = self._inspecting
+        has_ended = next(passes, True)  # a pass yields None
+        if has_ended or is_last:
+            self.abandon()
+            self._note(loop)
+
     def abandon(self) -> None:
         """Drop the turn that is being watched, since it will not end or is too long to trace."""
+        if self._inspecting:
+            self._inspecting[1].close()
+            self._inspecting = None
+            self._switches += 1
         if self._watching:
             self._watching[0].to_follow = None
             self._watching = None

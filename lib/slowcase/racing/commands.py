@@ -6,8 +6,8 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -16,11 +16,10 @@ from slowcase.assembly.from_files import CLOSED_FILES
 from slowcase.errors import UsageError
 from slowcase.gpu import injection
 from slowcase.gpu.injection import Traced
-from slowcase.model.kernels import Launches
-from slowcase.model.trace import Activity
+from slowcase.model.kernels import Kernel
 from slowcase.process import runner
 from slowcase.racing import inspection
-from slowcase.reading.quotes import plain
+from slowcase.markup import plain
 
 MOST_OUTPUT, TAIL = 64 << 20, 2000
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -100,17 +99,18 @@ class Command:
             run.traced = injection.read_trace(folder)
         return run
 
-    def look_inside(
-        self, kernels: Sequence[tuple[Activity, Launches]], arch: str, is_protected: bool = False
-    ) -> None:
+    def look_inside(self, kernels: Sequence[Kernel], arch: str, is_protected: bool = False) -> None:
         """Inspect these kernels, which takes up to two more runs."""
 
-        def inspected(folder: Path) -> None:
+        @contextmanager
+        def inspected(folder: Path) -> Iterator[None]:
             try:
                 self._recording_into(folder, injection.variables(folder, CLOSED_FILES), is_protected)
             except runner.CannotProtect as error:
                 raise UsageError(f"that takes more runs, and files cannot be protected: {error}") from None
             except Failed as error:
                 raise UsageError(f"under inspection the command {error.how}") from None
+            yield
 
-        inspection.look_inside(kernels, arch, inspected)
+        for _ in inspection.passes(kernels, arch, inspected):
+            pass  # the command has run already

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from slowcase.gpu import torch_internals
+from slowcase.model.step import Duplicates
 
 
 def _most_alike(*indices: torch.Tensor) -> int:
-    """Of the tuples that they make together."""
+    """Return how often the commonest of the tuples comes up that these indices make together."""
     key = torch.zeros((), dtype=torch.int64, device=indices[0].device)
     for index in indices:
         key = key * (int(index.max() - index.min()) + 1) + (index - index.min())
@@ -17,9 +18,12 @@ def _most_alike(*indices: torch.Tensor) -> int:
 
 
 def _indices(name: str, given: dict[str, Any]) -> list[torch.Tensor]:
+    """Return the indices that an operator adds by, if it is one that does."""
     if re.fullmatch("_?(unsafe_)?index_put(_impl)?_?|put_?", name):
-        found = given.get("indices") or [given["index"]] if given.get("accumulate") else []
-        return [index for index in found if index is not None and index.dtype != torch.bool]
+        if not given.get("accumulate"):
+            return []
+        indices = given.get("indices") or [given["index"]]
+        return [index for index in indices if index is not None and index.dtype != torch.bool]
     if re.fullmatch("scatter_(add|reduce)_?", name) and given["index"].ndim:
         index, others = given["index"], list(given["index"].shape)
         others[given["dim"]] = 1
@@ -31,19 +35,23 @@ def _indices(name: str, given: dict[str, Any]) -> list[torch.Tensor]:
 
 
 class DuplicateCounter(torch_internals.OperatorWatcher):
+    """Finds the operator that has the most equal indices."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.worst: dict[str, Any] | None = None
+        self.worst: Duplicates | None = None
 
     def saw(self, operator: Any, arguments: Any, result: Any) -> None:
         if not hasattr(operator, "overloadpacket"):
             return
-        schema, (positional, keywords) = torch_internals.schema(operator), arguments
+        schema = torch_internals.schema(operator)
+        positional, keywords = arguments
         given = (
             dict(zip((argument.name for argument in schema.arguments), positional, strict=False)) | keywords
         )
         indices = _indices(schema.name.removeprefix("aten::"), given)
         if indices and all(index.numel() for index in indices):
-            most, count = _most_alike(*indices), torch.broadcast_shapes(*(i.shape for i in indices)).numel()
-            if not self.worst or most > self.worst["most"]:
-                self.worst = {"operator": schema.name, "most": most, "indices": count}
+            most = _most_alike(*indices)
+            count = torch.broadcast_shapes(*(index.shape for index in indices)).numel()
+            if not self.worst or most > self.worst.most:
+                self.worst = Duplicates(schema.name, most, count)

@@ -2,31 +2,32 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
 
 from slowcase.assembly import nvidia
 from slowcase.assembly.view import disassemble
 from slowcase.errors import UsageError
+from slowcase.model.kernels import Code
 from slowcase.racing import inspection
 from slowcase.racing.staging import arrays
 from slowcase.tracing.places import COMPILERS, COMPILING_FUNCTIONS
 
 CUPYS = ("RawKernel", "RawModule", "ElementwiseKernel", "ReductionKernel")
-CUPYS_HEADERS = (
-    "complex.cuh",
-    "carray.cuh",
-    "atomics.cuh",
-    "math_constants.h",
-)  # for the code that it writes
+# What CuPy includes in the code that it writes.
+CUPYS_HEADERS = ("complex.cuh", "carray.cuh", "atomics.cuh", "math_constants.h")
+COMPILERS_NAMES = {"torch": "torch.compile", "triton": "Triton", "cupy": "CuPy"}  # by package
 MOST_REBUILT = 12
 
 
 def _is_kernel(value: object) -> bool:
-    """By class, since asking a stranger for an attribute could run anything."""
+    """Say whether it is a kernel, by its class: asking a stranger for an attribute could run anything."""
     kind = type(value)
     return kind.__name__ in ("CompiledKernel", *CUPYS) or (
         hasattr(kind, "binary") and hasattr(kind, "launch")
@@ -38,7 +39,7 @@ def _is_cupys(value: object) -> bool:
 
 
 def _cupy_sources(kernel: Any, symbol: str) -> Iterator[tuple[str, tuple[str, ...], Any]]:
-    """Those that may hold the symbol, each with its options and its templates' names."""
+    """Yield a CuPy kernel's sources that may hold the symbol, each with its options and templates' names."""
     if type(kernel).__name__ == "RawKernel":
         if kernel.code and kernel.name == symbol:
             yield kernel.code, kernel.options, kernel.__getstate__()["name_expressions"]
@@ -62,57 +63,68 @@ def _as_cupy_builds(source: str, options: tuple[str, ...], templates: Any, arch:
     return b""
 
 
-class KernelFinder:
-    """Whatever the call's Python functions returned, held in a variable, or named from their modules."""
+def _is_an_array(value: object) -> bool:
+    kind = type(value)
+    return kind.__name__ in arrays.ON_GPUS and str(kind.__module__).partition(".")[0] in ("torch", "cupy")
 
-    def __init__(self, call: Callable[[], object]) -> None:
+
+class KernelFinder:
+    """Collects what a call's Python functions return, hold in a variable, or name from their modules."""
+
+    def __init__(self) -> None:
         self.kernels: dict[int, Any] = {}
-        self.arrays: dict[int, Any] = {}
-        self.compiler = ""
+        self.compiler = ""  # that ran
+        self._arrays: WeakValueDictionary[int, Any] = WeakValueDictionary()  # or a step's activations would stay
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Look at each function that returns in the block."""
         before = sys.getprofile()
         sys.setprofile(self._look)
         try:
-            self.returned = call()
+            yield
         finally:
             sys.setprofile(before)
 
     def _look(self, frame: FrameType, event: str, returned: object) -> None:
         if event != "return":
             return
-        if frame.f_code.co_name in COMPILING_FUNCTIONS and (
-            found := COMPILERS.search(frame.f_code.co_filename)
-        ):
-            self.compiler = {"torch": "torch.compile", "triton": "Triton", "cupy": "CuPy"}[
-                found[0].partition("/")[0]
-            ]
-        named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
+        code = frame.f_code
+        if code.co_name in COMPILING_FUNCTIONS and (compiler := COMPILERS.search(code.co_filename)):
+            self.compiler = COMPILERS_NAMES[compiler[0].partition("/")[0]]
+        named = (frame.f_globals.get(name) for name in code.co_names)
         for value in (returned, *frame.f_locals.values(), *named):
             if _is_kernel(value):
                 self.kernels[id(value)] = value
-            elif (
-                str(type(value).__module__).partition(".")[0] in ("torch", "cupy")
-                and type(value).__name__ in arrays.ON_GPUS
-            ):
-                self.arrays[id(value)] = value
+            elif _is_an_array(value):
+                self._arrays[id(value)] = value
+
+    def lasting_tensors(self) -> list[torch.Tensor]:
+        """Return the GPU's memory behind the arrays that were seen, and that have outlived the call."""
+        tensors = []
+        for array in list(self._arrays.values()):
+            with suppress(RuntimeError):  # it has no memory of its own, as under vmap
+                tensors += [part for part in arrays.parts(array) if part.is_cuda and part.data_ptr()]
+        return tensors
 
     def _cupys(self) -> Iterator[Any]:
-        """Those that were seen, and then all others: CuPy launches from compiled code."""
+        """Yield the CuPy kernels that were seen, and then all others, since CuPy launches from compiled code."""
         yield from filter(_is_cupys, self.kernels.values())
-        yield from (one for one in gc.get_objects() if _is_cupys(one) and id(one) not in self.kernels)
+        yield from (value for value in gc.get_objects() if _is_cupys(value) and id(value) not in self.kernels)
 
     def _with_sources(self, name: str) -> list[Any]:
-        """Those that were seen, or else all that are loaded: slowcase's own are launched from C++."""
+        """Return our own kernels of that name: those seen, or else all that are loaded, since C++ launches them."""
 
         def is_named(kernel: Any) -> bool:
             return _is_kernel(kernel) and hasattr(type(kernel), "source") and kernel.name == name
 
         if seen := list(filter(is_named, self.kernels.values())):
             return seen
-        ours = (one for one in gc.get_objects() if type(one).__name__ == "Kernel" and is_named(one))
+        ours = (value for value in gc.get_objects() if type(value).__name__ == "Kernel" and is_named(value))
         return [kernel for kernel in ours if getattr(kernel, "is_loaded", False)]
 
     def rebuilds(self, symbol: str, binary: bytes, arch: str) -> Iterator[bytes]:
-        """Cubins with line information, from each source that the symbol may be in."""
+        """Yield cubins with line information, from each source that the symbol may be in."""
         likeliest_first = sorted(self._with_sources(symbol), key=lambda kernel: kernel.binary(arch) != binary)
         for kernel in likeliest_first[:MOST_REBUILT]:
             with suppress(UsageError):
@@ -120,16 +132,17 @@ class KernelFinder:
         sources = (source for kernel in self._cupys() for source in _cupy_sources(kernel, symbol))
         yield from filter(None, (_as_cupy_builds(*source, arch) for source in islice(sources, MOST_REBUILT)))
 
-    def code(self, name: str, registers: int, arch: str) -> dict[str, Any] | None:
-        """For a kernel whose binary CUPTI has not given. None unless just one kernel can be meant."""
-        seen = [kernel for kernel in self.kernels.values() if getattr(kernel, "name", None) == name]
-        candidates = seen or self._with_sources(name)
-        found = []
-        for kernel in candidates or [one for one in self._cupys() if getattr(one, "name", None) == name]:
+    def code(self, name: str, registers: int, arch: str) -> Code | None:
+        """Return the code of a kernel whose binary CUPTI has not given, if just one kernel can be meant."""
+        candidates = [kernel for kernel in self.kernels.values() if getattr(kernel, "name", None) == name]
+        candidates = candidates or self._with_sources(name)
+        candidates = candidates or [kernel for kernel in self._cupys() if getattr(kernel, "name", None) == name]
+        codes = []
+        for kernel in candidates:
             with suppress(UsageError):
-                found.append(disassemble(kernel, arch))
-        if len(found) > 1:
-            found = [code for code in found if code["registers"] == registers]
-        if not found or any(code != found[0] for code in found):
+                codes.append(disassemble(kernel, arch))
+        if len(codes) > 1:
+            codes = [code for code in codes if code["registers"] == registers]
+        if not codes or any(code != codes[0] for code in codes):
             return None
-        return inspection.summary(found[0])
+        return inspection.summary(codes[0])

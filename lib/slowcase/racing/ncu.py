@@ -9,14 +9,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 
 from slowcase.errors import MissingTool, UsageError, first_line
 from slowcase.gpu import torch_internals
-from slowcase.model.kernels import Launches
+from slowcase.model.kernels import Kernel
+from slowcase.model.outcomes import Counters
 from slowcase.model.trace import demangled, short_name
 from slowcase.process import runner
 from slowcase.racing.staging.stage import Stage
@@ -42,10 +43,20 @@ COUNTS = {
 }
 METRICS = ",".join([DRAM, TIME, LANES, WAVEFRONTS, *map(USED.format, ACCESSES.values()), *COUNTS.values()])
 METRICS += f",regex:{STALL.replace('(.+)', '.*')}"
-TIMEOUT, NOT_ALLOWED = 600, "ERR_NVGPUCTRPERM"
+TIMEOUT = 600
+NOT_ALLOWED = "ERR_NVGPUCTRPERM"
+MOST_STALLS = 3
 
 
-def measure(make_stage: Callable[[], Stage], cache: str) -> list[dict[str, Any]]:
+class Counted(NamedTuple):
+    """What ncu read of one contender's call."""
+
+    counters: Counters
+    kernels: dict[str, dict[str, float]]  # the counts of one launch, by the kernel's short name
+
+
+def measure(make_stage: Callable[[], Stage], cache: str) -> list[Counted]:
+    """Call each of a stage's contenders once under ncu, and return what it read."""
     if not (ncu := shutil.which("ncu")):
         raise MissingTool("counters=True needs Nsight Compute's ncu on PATH. explain() works without it.")
     options = ["--csv", "--print-units=base", "--clock-control=none", "--profile-from-start=off"]
@@ -73,25 +84,25 @@ def measure(make_stage: Callable[[], Stage], cache: str) -> list[dict[str, Any]]
 
 
 def try_out() -> None:
-    """Raises what `measure` would on this machine."""
+    """Raise what `measure` would on this machine."""
     measure(partial(Stage, tuple, [partial(torch.ones, 1, device="cuda")]), "warm")
 
 
-def from_report(text: str, failed: bool = False) -> list[dict[str, Any]]:
-    """For each contender: DRAM bytes, and the shares of its warps' waiting by reason."""
+def from_report(text: str, failed: bool = False) -> list[Counted]:
+    """Return what ncu's output says of each contender."""
     if NOT_ALLOWED in text:
         raise UsageError(
             f"This user may not read the GPU's counters ({NOT_ALLOWED}). explain() works without them."
         )
-    found = next(iter(tables.find(tables.Text(text.splitlines()), "ID", "Metric Value")), None)
-    if failed or not found:
+    table = next(iter(tables.find(tables.Text(text.splitlines()), "ID", "Metric Value")), None)
+    if failed or not table:
         complaints = re.findall(r"==ERROR== (.+)|^(\w*Error: .+)", text, re.MULTILINE)
         raise UsageError(
             f"ncu gave no counters: {' '.join(map(''.join, complaints[:2])) or 'it says nothing'}"
         )
     kernels: dict[str, dict[str, Any]] = {}
-    number = numbers_in(found)
-    for row in found.records():
+    number = numbers_in(table)
+    for row in table.records():
         metrics = kernels.setdefault(row["ID"], {"name": row["Kernel Name"]})
         if row["Metric Value"][:1].isdigit():
             metrics[row["Metric Name"]] = number(row["Metric Value"])
@@ -117,27 +128,24 @@ def _counts(metrics: dict[str, Any]) -> dict[str, float]:
     return {name: round(count) for name, count in counts.items() if count >= 1}
 
 
-def merge(kernels: Sequence[Launches], counted: dict[str, dict[str, float]]) -> None:
-    """A kernel with no counting copy gets the hardware's counts. A copy's own tell more."""
+def merge(kernels: Sequence[Kernel], counted: Counted) -> None:
+    """Give the hardware's counts to each kernel that has none from a counting copy, which would tell more."""
+    left = dict(counted.kernels)
     for kernel in kernels:
-        if "counts" not in kernel and (counts := counted.pop(kernel["name"], None)):
-            kernel["counts"] = counts
-            kernel.pop("unmeasured", None)
+        if kernel.counts is None and (counts := left.pop(kernel.name, None)):
+            kernel.counts = counts
+            kernel.unmeasured = ""
 
 
-def _totals(kernels: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    longest = max(kernels, key=lambda metrics: metrics.get(TIME, 0), default={})
-    stalls = Counter(
-        {found[1]: value for name, value in longest.items() if (found := re.fullmatch(STALL, name))}
-    )
-    return {
-        "kernels": {
-            short_name(demangled(k["name"])): _counts(k)
-            for k in sorted(kernels, key=lambda k: k.get(TIME, 0))
-        },
-        "dram_bytes": sum(k[DRAM] for k in kernels) if all(DRAM in k for k in kernels) else None,
-        "stalls": {reason: value / (stalls.total() or 1) for reason, value in stalls.most_common(3)},
-    }
+def _totals(launches: Sequence[dict[str, Any]]) -> Counted:
+    longest = max(launches, key=lambda metrics: metrics.get(TIME, 0), default={})
+    stalls = Counter({stall[1]: value for name, value in longest.items() if (stall := re.fullmatch(STALL, name))})
+    shares = {reason: value / (stalls.total() or 1) for reason, value in stalls.most_common(MOST_STALLS)}
+    is_counted = all(DRAM in metrics for metrics in launches)
+    dram_bytes = sum(metrics[DRAM] for metrics in launches) if is_counted else None
+    shortest_first = sorted(launches, key=lambda metrics: metrics.get(TIME, 0))  # so the longest of a name stays
+    counts = {short_name(demangled(metrics["name"])): _counts(metrics) for metrics in shortest_first}
+    return Counted(Counters(dram_bytes, shares), counts)
 
 
 def _run_under_ncu(work: Path) -> None:

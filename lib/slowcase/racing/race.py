@@ -16,6 +16,7 @@ from slowcase.gpu import devices, machine, pointers
 from slowcase.gpu.device import Device, matmul_tflops
 from slowcase.model.cases import Cases, expand, resolve
 from slowcase.model.measurements import Case, Machine
+from slowcase.model.outcomes import Evidence
 from slowcase.racing import evidence, ncu, settings
 from slowcase.racing.checking.referee import Referee, call_unchecked
 from slowcase.racing.contender import Contender
@@ -163,26 +164,23 @@ class Race:
                 self.machine = machine.this_machine() if device.type == "cuda" else machine.this_cpu()
                 yield stage, self.machine
 
-    def investigate(
-        self, values: dict[str, Any], names: Sequence[str], with_counters: bool
-    ) -> dict[str, Any]:
-        """The evidence for explain(), from calls of its own."""
-        with self._staged(values) as (stage, card):
+    def investigate(self, case: Case, names: Sequence[str], with_counters: bool) -> Evidence:
+        """Return the evidence about these contenders of a case that has been raced, from calls of its own."""
+        with self._staged(case.values) as (stage, card):
             if with_counters and not card.arch:
                 raise UsageError("counters=True needs a race on an NVIDIA GPU.")
-            players = [stage.players[list(self.contenders).index(name)] for name in names]
+            players = {name: stage.players[list(self.contenders).index(name)] for name in names}
             reference = None if self.reference is None else stage.players[-1]
-            found = evidence.gather(players, stage, reference, card, self.cache, self.check)
+            gathered = evidence.gather(players, stage, reference, case, card, self.check)
             if with_counters:
-                functions, draw = (
-                    [player.function for player in players],
-                    partial(resolve, self.inputs, values),
-                )
+                functions = [player.function for player in players.values()]
+                draw = partial(resolve, self.inputs, case.values)
                 restage = partial(Stage, draw, functions, setup=self.setup, backward=self.backward)
-                found["counters"] = ncu.measure(restage, self.cache)
-                for profile, counters in zip(found["profiles"], found["counters"], strict=True):
-                    ncu.merge(profile["kernels"], counters.pop("kernels"))
-        return found
+                readings = ncu.measure(restage, self.cache)
+                gathered.counters = [counted.counters for counted in readings]
+                for step, counted in zip(gathered.steps, readings, strict=True):
+                    ncu.merge(step.kernels, counted)
+        return gathered
 
     def run(self, values: dict[str, Any]) -> Case:
         first = self.machine is None

@@ -25,13 +25,13 @@ from slowcase.reading import (
     summaries,
     tables,
     torch_tables,
-    traces,
 )
 from slowcase.reading.floors import floors
 from slowcase.reading.formulas import Formula
 from slowcase.reading.hints import Hints, listed, unit_named
 from slowcase.reading.quotes import Contents, as_cases, plain
 from slowcase.results.result import Result
+from slowcase.tracing import sources
 
 MAX_BYTES, MAX_DEPTH = recording.MAX_BYTES, 100
 TOO_DEEP = f"its JSON is nested more than {MAX_DEPTH} deep"
@@ -96,7 +96,7 @@ def read(
     try:
         work, moved = (Formula(text) if text else None for text in (flops, bytes))
         hints = Hints(unit_named(unit), work, moved, listed(axes), listed(contenders), counter, decimal)
-        if traces.is_trace(str(path)):
+        if sources.is_trace(str(path)):
             raise UsageError(IS_A_TRACE)
         contents = _parse(_text(path), hints)
         if not (cases := as_cases(contents)):
@@ -141,7 +141,7 @@ def _parse(text: str, hints: Hints) -> Contents:
         r'^[ \t]*\{\s*"(meta|devices|benchmarks|context|format|date|machine)"', text, re.MULTILINE
     ):
         return _from_json(_load(text, start.start()), hints)
-    if re.search(traces.MARKS, text[: traces.HEAD]):
+    if sources.starts_a_trace(text[: sources.HEAD].encode()):
         raise UsageError(IS_A_TRACE)
     if max(text.count("\n"), text.count("\r")) > tables.MAX_LINES:
         raise UsageError(f"it has more than {tables.MAX_LINES:,} lines")

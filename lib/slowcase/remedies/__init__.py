@@ -1,0 +1,6 @@
+"""Remedies, and `verify`, which checks each one and races it against the step.
+
+remedy.py has the public `Remedy` and its registry, and built_in.py ours. trials.py tries them on a step:
+trajectories.py records several steps of each side, step_checks.py judges those, sides.py times the two in turn,
+and graphs.py says where a CUDA graph would be wrong. verification.py shows the outcome, and needs no torch.
+"""

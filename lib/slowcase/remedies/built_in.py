@@ -1,30 +1,20 @@
-"""Remedies that need no edit of the step. Each is a few lines to paste, and those lines are what runs."""
+"""The remedies that come with slowcase. None needs an edit of the step."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from slowcase.explaining import kinds
 from slowcase.explaining.finding import Finding
-from slowcase.model.step import Step
-from slowcase.racing.staging.uses import Uses
+from slowcase.remedies.remedy import Function, Remedy, Situation
 from slowcase.tracing import work
 
-Function = Callable[[], Any]
-GRAPH, COMPILE, AUTOTUNE, CHANNELS_LAST = "CUDA graph", "torch.compile", "cuDNN autotuning", "channels-last"
-TF32, AUTOCAST = "TF32", "bf16 autocast"
+# The orders in a combination. Other packages' remedies come at 0, unless they say otherwise.
+ANOTHER_STEP, WRAPPERS, SETTINGS, COMPILERS, BACK_END_CHOICES, GRAPHS = -30, -20, -10, 10, 20, 30
 BACK_ENDS = {"cudnn": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION"}
-BUILT_IN = (
-    GRAPH,
-    COMPILE,
-    CHANNELS_LAST,
-    AUTOTUNE,
-    *(f"{name} attention" for name in BACK_ENDS),
-    TF32,
-    AUTOCAST,
-)
-ANOTHER_STEP = "another step"  # the group of the user's remedies that take the step's place
+COMBINED_WARM_UP = 3  # steps before a graph is captured, since torch.compile may compile in the second too
 GRAPH_LINES = """\
 side = torch.cuda.Stream({device})
 side.wait_stream(torch.cuda.current_stream({device}))
@@ -42,96 +32,108 @@ def step():  # Python's values stay as they were captured: copy new inputs into 
 
 
 @dataclass(frozen=True)
-class Remedy:
-    """A change to try. Its `lines` rebind the name `step`, or change a model or a setting."""
+class Wrapper(Remedy):
+    """A user's own remedy, given as a function that makes a step of the step. It has no lines."""
 
-    name: str
-    lines: str = ""
-    wins: Callable[[Finding], bool] = lambda finding: False  # the findings that it addresses
-    lowers_precision: bool = False
-    group: str = ""  # of which a combination takes only one
-    steps_taken: int = 0  # by the lines themselves
-    wrap: Callable[[Function], Function] | None = None  # a user's own remedy has this in place of lines
+    wrap: Callable[[Function], Function] = lambda step: step
+
+    def applied(self, step: Function, models: Mapping[str, Any]) -> Function:
+        return self.wrap(step)
 
 
-def apply(parts: Sequence[Remedy], step: Function, models: dict[str, torch.nn.Module]) -> Function:
-    """Run the remedies in order, as the user would after defining the step, and return the new step."""
+class Graph(Remedy):
+    """Replays the step as a CUDA graph. It is refused where that is unsafe, and joins every combination."""
+
+    def written_for(self, situation: Situation) -> Remedy:
+        warm_up = COMBINED_WARM_UP if situation.is_combined else 1
+        device = "" if situation.device is None else situation.device
+        return replace(self, lines=GRAPH_LINES.format(device=device, warm_up=warm_up), steps_taken=warm_up)
+
+
+def apply(parts: Sequence[Remedy], step: Function, models: Mapping[str, Any]) -> Function:
+    """Apply the remedies in order, and return the new step."""
     for part in parts:
-        if part.wrap:
-            step = part.wrap(step)
-        else:
-            variables: dict[str, Any] = {**models, "torch": torch, "step": step}
-            exec(compile(part.lines, f"<{part.name}>", "exec"), variables)
-            step = variables["step"]
+        step = part.applied(step, models)
     return step
 
 
-def _about(*kinds: str, family: str | None = None) -> Callable[[Finding], bool]:
-    def wins(finding: Finding) -> bool:
-        return finding.kind in kinds and (family is None or finding.operations[0].family == family)
+def _about(*addressed: str, family: str | None = None) -> Callable[[Finding], bool]:
+    def addresses(finding: Finding) -> bool:
+        return finding.kind in addressed and (family is None or finding.operations[0].family == family)
 
-    return wins
+    return addresses
 
 
-def _compiling_wins(finding: Finding) -> bool:
-    if finding.kind == "far from its ceiling":
+def _compiling_addresses(finding: Finding) -> bool:
+    if finding.kind == kinds.FAR_FROM_ITS_CEILING:
         return not finding.operations[0].flops
-    if finding.kind in ("layout conversions", "uncoalesced access"):
-        return True
-    return finding.kind in ("memory-bound chains", "unfused attention", "lost alignment")
+    fused = (kinds.MEMORY_BOUND_CHAINS, kinds.UNFUSED_ATTENTION)
+    rewritten = (kinds.LAYOUT_CONVERSIONS, kinds.UNCOALESCED_ACCESS, kinds.LOST_ALIGNMENT)
+    return finding.kind in (*fused, *rewritten) and not finding.kernel
 
 
-def models_to_convert(uses: Uses) -> dict[str, torch.nn.Module]:
-    """Return the models with convolution weights that are not channels-last, by the names to call them."""
-    models: dict[str, torch.nn.Module] = {}
-    for module in uses.modules:
-        weights = [weight for weight in module.parameters() if weight.ndim == 4]
+def _to_channels_last(situation: Situation) -> str:
+    """Return a line for each model that has a convolution weight in another layout."""
+    lines = []
+    for name, model in situation.models.items():
+        weights = [weight for weight in model.parameters() if weight.ndim == 4]
         if not all(weight.is_contiguous(memory_format=torch.channels_last) for weight in weights):
-            name = uses.names[id(module)]
-            is_a_variable = name.isidentifier() and name not in ("self", "step", type(module).__name__)
-            if not is_a_variable or name in models:
-                name = f"model_{len(models) + 1}" if "model" in models else "model"
-            models[name] = module
-    return models
+            lines.append(f"{name}.to(memory_format=torch.channels_last)")
+    return "\n".join(lines)
 
 
-def cuda_graph(device: int | None, warm_up: int) -> Remedy:
-    """Return the remedy that replays the step as a graph. `device` is None for the current GPU."""
-    lines = GRAPH_LINES.format(device="" if device is None else device, warm_up=warm_up)
-    return Remedy(GRAPH, lines, _about("launch-bound", "host code"), steps_taken=warm_up)
+def _can_be_tuned(situation: Situation) -> bool:
+    return situation.on_gpu and work.CONVOLUTION in situation.families and not torch.backends.cudnn.benchmark
 
 
-def at_equal_precision(profile: Step, models: dict[str, torch.nn.Module], device: int | None) -> list[Remedy]:
-    """List the remedies that apply to this step, in the order in which a combination runs them."""
-    names = {operation.name for operation in profile.operations}
-    families = {operation.family for operation in profile.operations}
-    remedies = []
-    if work.CONVOLUTION in families and models:
-        lines = "\n".join(f"{name}.to(memory_format=torch.channels_last)" for name in models)
-        remedies.append(Remedy(CHANNELS_LAST, lines, _about("layout conversions", family=work.CONVOLUTION)))
-    if work.CONVOLUTION in families and profile.on_gpu and not torch.backends.cudnn.benchmark:
-        lines = "torch.backends.cudnn.benchmark = True  # before the first step"
-        remedies.append(Remedy(AUTOTUNE, lines, _about("far from its ceiling", family=work.CONVOLUTION)))
-    remedies.append(Remedy(COMPILE, "step = torch.compile(step)", _compiling_wins))
-    if not profile.on_gpu:
-        return remedies
-    for back_end, member in BACK_ENDS.items() if work.ATTENTION in families else ():
-        if not any(f"_{back_end}_attention" in name for name in names):
-            lines = f"step = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{member})(step)"
-            wins = _about("far from its ceiling", family=work.ATTENTION)
-            remedies.append(Remedy(f"{back_end} attention", lines, wins, group="attention"))
-    return [*remedies, cuda_graph(device, warm_up=1)]
+def _attention(back_end: str) -> Remedy:
+    def applies(situation: Situation) -> bool:
+        is_in_use = any(f"_{back_end}_attention" in name for name in situation.operators)
+        return situation.on_gpu and work.ATTENTION in situation.families and not is_in_use
+
+    return Remedy(
+        f"{back_end} attention",
+        f"step = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{BACK_ENDS[back_end]})(step)",
+        applies,
+        _about(kinds.FAR_FROM_ITS_CEILING, family=work.ATTENTION),
+        group="attention",
+        order=BACK_END_CHOICES,
+    )
 
 
-def less_precise(profile: Step) -> list[Remedy]:
-    """List the remedies that would lower this step's precision."""
-    remedies, wins = [], _about("tensor cores unused")
-    precisions = {operation.precision for operation in profile.operations}
-    if profile.on_gpu and "float32" in precisions:
-        remedies.append(
-            Remedy(TF32, 'torch.set_float32_matmul_precision("high")', wins, lowers_precision=True)
-        )
-    if precisions & {"float32", "tf32"}:
-        lines = f'step = torch.autocast("{"cuda" if profile.on_gpu else "cpu"}", torch.bfloat16)(step)'
-        remedies.append(Remedy(AUTOCAST, lines, wins, lowers_precision=True))
-    return remedies
+CHANNELS_LAST = Remedy(
+    "channels-last",
+    _to_channels_last,
+    lambda situation: work.CONVOLUTION in situation.families and bool(_to_channels_last(situation)),
+    _about(kinds.LAYOUT_CONVERSIONS, family=work.CONVOLUTION),
+    order=SETTINGS,
+)
+AUTOTUNE = Remedy(
+    "cuDNN autotuning",
+    "torch.backends.cudnn.benchmark = True  # before the first step",
+    _can_be_tuned,
+    _about(kinds.FAR_FROM_ITS_CEILING, family=work.CONVOLUTION),
+    order=SETTINGS,
+)
+COMPILE = Remedy("torch.compile", "step = torch.compile(step)", addresses=_compiling_addresses, order=COMPILERS)
+GRAPH = Graph(
+    "CUDA graph",
+    applies=lambda situation: situation.on_gpu,
+    addresses=_about(kinds.LAUNCH_BOUND, kinds.HOST_CODE),
+    order=GRAPHS,
+)
+TF32 = Remedy(
+    "TF32",
+    'torch.set_float32_matmul_precision("high")',
+    lambda situation: situation.on_gpu and "float32" in situation.precisions,
+    _about(kinds.TENSOR_CORES_UNUSED),
+    lowers_precision=True,
+)
+AUTOCAST = Remedy(
+    "bf16 autocast",
+    lambda situation: f'step = torch.autocast("{"cuda" if situation.on_gpu else "cpu"}", torch.bfloat16)(step)',
+    lambda situation: bool(situation.precisions & {"float32", "tf32"}),
+    _about(kinds.TENSOR_CORES_UNUSED),
+    lowers_precision=True,
+)
+BUILT_IN = (CHANNELS_LAST, AUTOTUNE, COMPILE, *map(_attention, BACK_ENDS), GRAPH, TF32, AUTOCAST)

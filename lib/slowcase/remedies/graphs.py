@@ -12,7 +12,7 @@ from slowcase.model.step import COMPILING, HOST_CODE, Step
 from slowcase.racing.staging.keeper import Keeper
 from slowcase.racing.staging.randomness import RandomState
 from slowcase.remedies import trajectories
-from slowcase.remedies.built_in import Function
+from slowcase.remedies.remedy import Function
 
 MOST_SKIPPED = 0.25  # of the step, in host code that a graph would not run
 WARM_UP, WATCHED = 2, 2  # steps
@@ -59,11 +59,12 @@ def what_would_freeze(step: Function, keeper: Keeper) -> str | None:
     )
 
 
-def refuse_unless_safe(step: Function, keeper: Keeper, profile: Step, gpus: int) -> None:
+def refuse_unless_safe(step: Function, keeper: Keeper, summary: Step, gpus: int) -> None:
     """Raise a UsageError that says why a graph would not do what the step does."""
     if gpus > 1:
         raise UsageError("a graph holds the work of one GPU, and the step uses several")
-    if (skipped := profile.idle_us(HOST_CODE, COMPILING) / profile.wall_us) > MOST_SKIPPED:
+    skipped = summary.idle_us(HOST_CODE, COMPILING) / summary.wall_us
+    if skipped > MOST_SKIPPED:
         raise UsageError(f"a graph would skip the step's host code, which is {skipped:.0%} of it")
     for optimizer in keeper.uses.optimizers:
         if any(group.get("capturable") is False for group in getattr(optimizer, "param_groups", ())):

@@ -18,9 +18,9 @@ from slowcase.racing.sampling import Sampler
 from slowcase.racing.staging.stage import Player, Stage
 from slowcase.racing.staging.state import State
 from slowcase.racing.staging.uses import Uses
-from slowcase.remedies import built_in as remedies
-from slowcase.remedies import graphs
-from slowcase.remedies.built_in import AUTOTUNE, GRAPH, Function, Remedy
+from slowcase.remedies import built_in, graphs
+from slowcase.remedies.built_in import AUTOTUNE, Graph
+from slowcase.remedies.remedy import Function, Remedy
 
 Returned = TypeVar("Returned")
 
@@ -51,8 +51,8 @@ class TimedStep:
         self.function = step  # without the timing
         self._parts = parts
         self._models = models
-        self._has_graph = parts[-1].name == GRAPH  # which always comes last
-        self._thread = OwnThread() if any(part.name == AUTOTUNE for part in parts) else None
+        self._has_graph = isinstance(parts[-1], Graph)  # which always comes last
+        self._thread = OwnThread() if AUTOTUNE in parts else None
 
     def _timed(self, call: Function) -> Any:
         tracer.synchronize()
@@ -65,10 +65,10 @@ class TimedStep:
 
     def _applied(self) -> Function:
         if not self._has_graph:
-            return remedies.apply(self._parts, self.function, self._models)
-        inner = remedies.apply(self._parts[:-1], self.function, self._models)
+            return built_in.apply(self._parts, self.function, self._models)
+        inner = built_in.apply(self._parts[:-1], self.function, self._models)
         with graphs.recovering():
-            return remedies.apply(self._parts[-1:], graphs.refusing_waits_in_a_capture(inner), self._models)
+            return built_in.apply(self._parts[-1:], graphs.refusing_waits_in_a_capture(inner), self._models)
 
     def made(self) -> Function:
         """Run the remedies' lines, and return the step that they make, timed."""
@@ -105,7 +105,7 @@ class Side:
 
     def leave(self) -> None:
         """Let its schedule go on from here, since a changing rate can make a step compile again."""
-        if any(isinstance(one, torch.optim.lr_scheduler.LRScheduler) for one in self._uses.optimizers):
+        if any(isinstance(trainer, torch.optim.lr_scheduler.LRScheduler) for trainer in self._uses.optimizers):
             self._state = State([self._uses], [], saved_elsewhere=_AllMemory())
 
 

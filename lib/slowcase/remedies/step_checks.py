@@ -19,7 +19,7 @@ from slowcase.racing.checking import accuracy, precision, sensitivity
 from slowcase.racing.staging import arrays
 from slowcase.racing.staging.keeper import Keeper
 from slowcase.racing.staging.randomness import RandomState
-from slowcase.remedies.built_in import Function
+from slowcase.remedies.remedy import Function
 from slowcase.remedies.trajectories import OUTPUT, SETTING, UPDATE, Part, Recorder, Trajectory
 
 NUDGED_RUNS, RESEEDED_RUNS = 3, 5

@@ -10,7 +10,7 @@ import torch
 from slowcase.racing.checking import accuracy, precision
 from slowcase.racing.staging import answers, arrays, state, trees
 from slowcase.racing.staging.uses import Uses
-from slowcase.remedies.built_in import Function
+from slowcase.remedies.remedy import Function
 
 OUTPUT, UPDATE, STATE, SETTING = "output", "update", "state", "setting"  # the kinds of part
 # Primes, so that no row of a tensor lines up with them.

@@ -5,6 +5,7 @@ import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,10 +14,11 @@ import torch
 from slowcase import timing
 from slowcase.casebook import recording
 from slowcase.errors import UsageError, first_line, unknown
-from slowcase.explaining import rules
+from slowcase.explaining import ranking
 from slowcase.gpu import flags
-from slowcase.model import stats
-from slowcase.model.measurements import Case, Entry
+from slowcase.model.measurements import Entry
+from slowcase.model.outcomes import Trial
+from slowcase.model.stats import Interval
 from slowcase.model.step import Step
 from slowcase.racing.checking.referee import Referee
 from slowcase.racing.contender import Contender
@@ -26,32 +28,47 @@ from slowcase.racing.staging.keeper import FirstCall, Keeper
 from slowcase.racing.staging.sightings import TRAINERS
 from slowcase.racing.staging.stage import Stage
 from slowcase.racing.staging.uses import Uses
-from slowcase.remedies import built_in as remedies
-from slowcase.remedies import compile_cache, graphs, sides
-from slowcase.remedies.built_in import ANOTHER_STEP, BUILT_IN, COMPILE, GRAPH, Function, Remedy
+from slowcase.remedies import built_in, compile_cache, graphs, predicting, sides
+from slowcase.remedies.built_in import Graph, Wrapper
+from slowcase.remedies.remedy import Function, Remedy, Situation, offered
 from slowcase.remedies.sides import Side, TimedStep
 from slowcase.remedies.step_checks import Standard, Unchecked
 from slowcase.remedies.trajectories import Recorder
+from slowcase.remedies.verification import speedup
 
 STEP, REMEDY = "the step", "the remedy"
+ANOTHER_STEP = "another step"  # the group of the user's remedies that take the step's place
 WORTH_COMBINING = 1.02
 CHECKED_STEPS, FEWER_CHECKED_STEPS = (1, 2, 4, 8), (1, 2, 4)
 LONG_STEP_US = 5e5  # from which the fewer are checked
-COMBINED_WARM_UP = 3  # steps before a graph is captured, since torch.compile may compile in the second too
+LONGEST_FAILURE = 400
 FIXED_BATCH = "Profile it on one fixed batch"
 
 
-def _users(name: str, function: Callable[..., Any]) -> Remedy:
-    if not callable(function):
-        raise UsageError(f"The remedy {name!r} must be a function, not a {type(function).__name__}.")
-    parameters = inspect.signature(function).parameters.values()
-    if any(
-        p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters
-    ):
-        return Remedy(name, wrap=function)
-    if function is torch.compile:  # its first argument has a default
-        return Remedy(name, wrap=function)
-    return Remedy(name, wrap=lambda _: function, group=ANOTHER_STEP)
+def _users(name: str, given: Remedy | Callable[..., Any]) -> Remedy:
+    """Return a remedy that the user gave: as a Remedy, a function of the step, or another step."""
+    if isinstance(given, Remedy):
+        return replace(given, name=name)
+    if not callable(given):
+        raise UsageError(f"The remedy {name!r} must be a function or a Remedy, not a {type(given).__name__}.")
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    parameters = inspect.signature(given).parameters.values()
+    needs_an_argument = any(each.default is each.empty and each.kind in positional for each in parameters)
+    if needs_an_argument or given is torch.compile:  # whose first argument has a default
+        return Wrapper(name, order=built_in.WRAPPERS, wrap=given)
+    return Wrapper(name, group=ANOTHER_STEP, order=built_in.ANOTHER_STEP, wrap=lambda _: given)
+
+
+def _models(uses: Uses) -> dict[str, torch.nn.Module]:
+    """Return the step's models, by the names that a remedy's lines call them."""
+    models: dict[str, torch.nn.Module] = {}
+    for module in uses.modules:
+        name = uses.names[id(module)]
+        is_a_variable = name.isidentifier() and name not in ("self", "step", type(module).__name__)
+        if not is_a_variable or name in models:
+            name = f"model_{len(models) + 1}" if "model" in models else "model"
+        models[name] = module
+    return models
 
 
 def _refereed(step: Function, other: Function) -> Entry:
@@ -71,35 +88,36 @@ def _is_missed(trainer: object, uses: Uses) -> bool:
 class Trials:
     """Tries remedies on one step. Each starts from the user's own state, which `keeper` puts back."""
 
-    def __init__(self, step: Function, profile: Step, budget: float, keeper: Keeper) -> None:
-        self.step, self.profile, self.budget = step, profile, budget
+    def __init__(self, step: Function, summary: Step, budget: float, keeper: Keeper) -> None:
+        self.step = step
+        self._summary = summary
+        self._budget = budget
         self._keeper = keeper
-        self._findings = rules.everything(profile)
+        self._findings = ranking.everything(summary)
         self._first = keeper.watch(step, lambda _: step())
         if self._first.error:
             raise self._first.error
         keeper.restore()
         self._arrays = dict(keeper.arrays)
-        self._models = remedies.models_to_convert(self._first.uses)
+        self._models = _models(self._first.uses)
         weights = [*state.named_tensors(self._first.uses).values(), *self._arrays.values()]
         self._gpus = {weight.device.index for weight in weights if getattr(weight, "is_cuda", False)}
-
-    @property
-    def _device(self) -> int | None:
-        """The step's GPU, or None if that is the current one."""
-        others = self._gpus - {torch.cuda.current_device()} if self._gpus else set()
-        return min(others, default=None)
-
-    def built_in(self) -> list[Remedy]:
-        """List the built-in remedies that apply."""
-        exact = remedies.at_equal_precision(self.profile, self._models, self._device)
-        return exact + remedies.less_precise(self.profile)
+        other_gpus = self._gpus - {torch.cuda.current_device()} if self._gpus else set()
+        self.situation = Situation(
+            on_gpu=summary.on_gpu,
+            operators={operation.name for operation in summary.operations},
+            families={operation.family for operation in summary.operations},
+            precisions={operation.precision for operation in summary.operations},
+            kinds={finding.kind for finding in ranking.of_a_step(summary)},
+            models=self._models,
+            device=min(other_gpus, default=None),
+        )
 
     @cached_property
     def _standard(self) -> Standard | Unchecked:
         if self._first.one_way:
             return Unchecked(f"it advances {self._first.one_way[0]}, which cannot be put back. {FIXED_BATCH}")
-        checked = CHECKED_STEPS if self.profile.wall_us < LONG_STEP_US else FEWER_CHECKED_STEPS
+        checked = CHECKED_STEPS if self._summary.wall_us < LONG_STEP_US else FEWER_CHECKED_STEPS
         try:
             return Standard(
                 self.step, self._keeper, partial(Recorder, self._first.uses, self._arrays), checked
@@ -107,25 +125,10 @@ class Trials:
         except Unchecked as error:
             return error
 
-    def _predicted(self, parts: Sequence[Remedy]) -> float | None:
-        """Return the speed-up that the findings promise. A shorter kernel wins nothing if the host lags."""
-        if not all(part.lines for part in parts):
-            return None
-        profile, won = self.profile, [f for f in self._findings if any(part.wins(f) for part in parts)]
-        busy = max(profile.busy_us - sum(f.us for f in won if f.operations), profile.busy_us / 10)
-        idle = profile.wall_us - profile.busy_us - sum(max(0, f.us) for f in won if not f.operations)
-        launches = 1.0
-        if any(part.name == COMPILE for part in parts):
-            fused = sum(o.calls for f in won for o in f.operations if not o.flops)
-            launches = max(0.2, 1 - fused / max(1, sum(o.calls for o in profile.operations)))
-        is_host_bound = profile.on_gpu and idle > profile.wall_us / 4
-        host = launches * (profile.busy_us + idle) if is_host_bound else 0
-        return profile.wall_us / max(busy + (0 if is_host_bound else idle), host)
-
-    def _first_call_of(self, own: Sequence[Remedy]) -> FirstCall:
+    def _first_call_of(self, own: Sequence[Wrapper]) -> FirstCall:
         """Watch a call of the user's own remedies, which may bring models of their own."""
         first = self._keeper.watch(
-            [part.wrap for part in own], lambda _: remedies.apply(own, self.step, {})()
+            [part.wrap for part in own], lambda _: built_in.apply(own, self.step, {})()
         )
         if first.error:
             raise first.error
@@ -133,7 +136,7 @@ class Trials:
         if set(map(id, uses.modules)) & set(map(id, steps_uses.modules)):
             # On the same model, it must also move an optimizer or a scheduler that it never mentions.
             uses.optimizers = [
-                *(one for one in steps_uses.optimizers if _is_missed(one, uses)),
+                *(trainer for trainer in steps_uses.optimizers if _is_missed(trainer, uses)),
                 *uses.optimizers,
             ]
         return first
@@ -145,59 +148,57 @@ class Trials:
             yield
 
     def _checked(
-        self, parts: Sequence[Remedy], standard: Standard, row: dict[str, Any]
+        self, parts: Sequence[Remedy], standard: Standard, trial: Trial
     ) -> tuple[Side, Entry]:
         """Apply the remedies and record their steps. Returns their side, and an entry with the verdict."""
-        own = [part for part in parts if part.wrap]
+        own = [part for part in parts if isinstance(part, Wrapper)]
         with self._from_the_start():
             first = self._first_call_of(own) if own else self._first
         once_s = max(0, first.nanoseconds - self._first.nanoseconds) / 1e9
-        if parts[-1].name == GRAPH:
+        if isinstance(parts[-1], Graph):
             with self._from_the_start():
-                eager = remedies.apply(own, self.step, {})
-                graphs.refuse_unless_safe(eager, self._keeper, self.profile, len(self._gpus))
+                eager = built_in.apply(own, self.step, {})
+                graphs.refuse_unless_safe(eager, self._keeper, self._summary, len(self._gpus))
         with self._from_the_start():
             is_another_step = any(part.group == ANOTHER_STEP for part in parts)
             recorder = Recorder(first.uses, {} if is_another_step else self._arrays)
             step = TimedStep(parts, self.step, self._models)
             trajectory = standard.record(recorder, step.made, sum(part.steps_taken for part in parts))
             side = Side(step.function, self._keeper.uses)
-        row["once_s"] = once_s + max(0.0, step.seconds - standard.checked[-1] * step.last_seconds)
+        trial.once_s = once_s + max(0.0, step.seconds - standard.checked[-1] * step.last_seconds)
         if any(part.lowers_precision for part in parts):
-            row["error"] = standard.error_of(trajectory)
+            trial.error = standard.error_of(trajectory)
             return side, Entry()
-        row["steps_checked"] = standard.checked[-1]
+        trial.steps_checked = standard.checked[-1]
         if own and not standard.has_effects and (entry := _refereed(self.step, step.function)).status != "ok":
             return side, entry
         fault, notes = standard.judge(trajectory)
         return side, Entry("wrong", fault) if fault else Entry(notes=notes)
 
-    def _try(self, parts: Sequence[Remedy], row: dict[str, Any]) -> None:
+    def _try(self, parts: Sequence[Remedy], trial: Trial) -> None:
+        situation = replace(self.situation, is_combined=len(parts) > 1)
+        with self._from_the_start():
+            parts = [part.written_for(situation) for part in parts]
+        trial.lines = "\n".join(str(part.lines) for part in parts if part.lines)
+        trial.predicted = predicting.speedup(parts, self._summary, self._findings)
         if isinstance(self._standard, Unchecked):
             raise UsageError(f"the step itself cannot be checked: {self._standard}")
-        remedy, verdict = self._checked(parts, self._standard, row)
-        entries = {STEP: Entry(), REMEDY: verdict}
-        if verdict.status == "ok":
+        remedied, trial.after = self._checked(parts, self._standard, trial)
+        trial.after.reason = recording.without_paths(trial.after.reason)
+        if trial.after.status == "ok":
             with self._from_the_start():
                 self.step()  # a new optimizer makes its state
-                entries = sides.race({STEP: Side(self.step, self._keeper.uses), REMEDY: remedy}, self.budget)
-            entries[REMEDY].notes += verdict.notes
-        row["entries"] = recording.case_as_json(Case({}, entries, "warm"))["entries"]
+                entries = sides.race({STEP: Side(self.step, self._keeper.uses), REMEDY: remedied}, self._budget)
+            entries[REMEDY].notes += trial.after.notes
+            trial.before, trial.after = entries[STEP], entries[REMEDY]
 
-    def row(self, parts: Sequence[Remedy]) -> dict[str, Any]:
-        """Try one remedy, or several together, and return what verification.py shows."""
-        if len(parts) > 1:
-            graph = remedies.cuda_graph(self._device, COMBINED_WARM_UP)
-            parts = [graph if part.name == GRAPH and not part.wrap else part for part in parts]
-        row = {
-            "remedy": " + ".join(part.name for part in parts),
-            "lines": "\n".join(part.lines for part in parts if part.lines),
-            "lowers_precision": any(part.lowers_precision for part in parts),
-            "predicted": self._predicted(parts),
-        }
+    def tried(self, parts: Sequence[Remedy]) -> Trial:
+        """Check and race one remedy, or several together."""
+        lowers_precision = any(part.lowers_precision for part in parts)
+        trial = Trial([part.name for part in parts], lowers_precision=lowers_precision)
         began = time.time()
         try:
-            self._try(parts, row)
+            self._try(parts, trial)
         except KeyboardInterrupt:
             compile_cache.remove_empty_files(since=began - 1)  # a file's time is coarser than the clock
             raise
@@ -206,52 +207,59 @@ class Trials:
             if compile_cache.SYMPTOM in str(error):
                 compile_cache.remove_empty_files()
                 cause = compile_cache.MENDED
-            row["failure"] = recording.without_paths(cause)[:400]
+            trial.failure = recording.without_paths(cause)[:LONGEST_FAILURE]
         gc.collect()  # a graph holds its memory
-        return row
+        return trial
 
 
-def _speedup(row: dict[str, Any]) -> stats.Interval:
-    sides = [row["entries"][name]["end_to_end_ns"] for name in (STEP, REMEDY)] if "entries" in row else [[]]
-    return stats.paired_ratio(*sides) if all(sides) else stats.Interval(0, 0, 0)
+def combinations(gains: Sequence[tuple[Remedy, Interval]]) -> list[list[Remedy]]:
+    """Combine all that helped, and those with a graph too, since faster kernels can leave a step launch-bound."""
+    best: dict[str, Remedy] = {}
+    for remedy, gain in sorted(gains, key=lambda pair: pair[1].ratio):
+        if gain.points_above(1) and gain.ratio > WORTH_COMBINING:
+            best[remedy.group or remedy.name] = remedy
+    chosen = [remedy for remedy, _ in gains if remedy in best.values()]
+    graph = [remedy for remedy, _ in gains if isinstance(remedy, Graph) and remedy not in chosen]
+    candidates = [chosen, chosen + graph] if graph else [chosen]
+    return [sorted(parts, key=lambda remedy: remedy.order) for parts in candidates if len(parts) > 1]
 
 
-def _combinations(tried: list[tuple[Remedy, stats.Interval]]) -> list[list[Remedy]]:
-    """Combine all that helped, with a graph too, since faster kernels can leave a step launch-bound."""
-    winners = [
-        (remedy, gain.ratio)
-        for remedy, gain in tried
-        if gain.points_above(1) and gain.ratio > WORTH_COMBINING
-    ]
-    best = {remedy.group or remedy.name: remedy for remedy, _ in sorted(winners, key=lambda pair: pair[1])}
-    chosen = [remedy for remedy, _ in tried if remedy in best.values()]
-    chosen.sort(key=lambda remedy: remedy.group != ANOTHER_STEP)  # that one takes the place of the step
-    with_graph = [r for r, gain in tried if r.name == GRAPH and gain.ratio and chosen and r not in chosen]
-    return [parts for parts in (chosen, chosen + with_graph if with_graph else []) if len(parts) > 1]
+def _why_left_out(remedy: Remedy, situation: Situation) -> tuple[str, bool]:
+    """Return why a remedy is not to be tried, if so, and whether that is a fault of its own."""
+    try:
+        return "" if remedy.applies(situation) else "it does not apply to this step and device", False
+    except Exception as error:
+        return f"its applies raised {recording.without_paths(first_line(error))}", True
 
 
 def run(
     step: Function,
-    profile: Step,
-    more: Mapping[str, Callable[..., Any]],
+    summary: Step,
+    more: Mapping[str, Remedy | Callable[..., Any]],
     only: Sequence[str] | None,
     budget: float,
-) -> list[dict[str, Any]]:
-    for name in (only := [only] if isinstance(only, str) else only) or ():
-        if name not in BUILT_IN:
-            raise unknown("remedy", name, BUILT_IN)
-    own = [_users(name, function) for name, function in more.items()]
-    with flags.kept(), (keeper := Keeper(keeps_variables=True)).restoring():
-        trials = Trials(step, profile, budget, keeper)
-        built_in = trials.built_in()
-        singles = own + [remedy for remedy in built_in if only is None or remedy.name in only]
-        rows = [trials.row([remedy]) for remedy in singles]
-        tried = [
-            (remedy, _speedup(row))
-            for remedy, row in zip(singles, rows, strict=True)
-            if not remedy.lowers_precision
-        ]
-        rows += [trials.row(parts) for parts in _combinations(tried)]
-    unfit = [name for name in only or () if all(remedy.name != name for remedy in built_in)]
-    failure = {"lines": "", "lowers_precision": False, "failure": "it does not apply to this step and device"}
-    return rows + [{"remedy": name} | failure for name in unfit]
+) -> list[Trial]:
+    """Try the remedies on the step that `summary` describes. The other arguments are those of `verify`."""
+    known, failures = offered(built_in.BUILT_IN)
+    for name in only or ():
+        if name not in known | failures:
+            raise unknown("remedy", name, known)
+    if only is not None:
+        known = {name: remedy for name, remedy in known.items() if name in only}
+        failures = {name: failure for name, failure in failures.items() if name in only}
+    own = [_users(name, given) for name, given in more.items()]
+    keeper = Keeper(keeps_variables=True)
+    with flags.kept(), keeper.restoring():
+        trials = Trials(step, summary, budget, keeper)
+        singles = []
+        for remedy in (*own, *known.values()):
+            reason, is_a_fault = _why_left_out(remedy, trials.situation)
+            if not reason:
+                singles.append(remedy)
+            elif is_a_fault or only is not None or remedy in own:
+                failures[remedy.name] = reason
+        outcomes = [trials.tried([remedy]) for remedy in singles]
+        gains = [(remedy, speedup(trial)) for remedy, trial in zip(singles, outcomes, strict=True)]
+        exact = [(remedy, gain) for remedy, gain in gains if gain and not remedy.lowers_precision]
+        outcomes += [trials.tried(parts) for parts in combinations(exact)]
+    return outcomes + [Trial([name], failure=failure) for name, failure in failures.items()]

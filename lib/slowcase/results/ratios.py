@@ -12,11 +12,10 @@ from slowcase.model.measurements import UNCHECKED, Entry, Kind, QuotedEntry, def
 
 KINDS: tuple[Kind, ...] = ("kernel", "end_to_end")
 NAMES = {"kernel": "kernel time", "end_to_end": "end to end"}
-MEASURED_BY = {
-    "kernel": " in kernel time",
-    "end_to_end": " end to end",
-    "reported": "",
-}  # a file has one kind
+# Another tool's file has only one kind of time.
+MEASURED_BY = {"kernel": " in kernel time", "end_to_end": " end to end", "reported": ""}
+LARGE_RATIO = 20  # from which no decimals are shown
+NARROW_INTERVAL = 0.02  # below which a small ratio gets a third decimal
 VERDICTS = {
     "faster": "faster",
     "slower": "slower",
@@ -24,6 +23,10 @@ VERDICTS = {
     "inconclusive": "not clearly different",
 }
 Lineup = tuple[Entry, Sequence[Entry]]  # in one case: the contender, and its rivals
+
+
+def _decimals(ratio: float) -> int:
+    return 2 if ratio < LARGE_RATIO else 0
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,13 @@ class Speedup:
     checked: bool = True
 
     def __str__(self) -> str:
-        digits = 3 if self.high - self.low < 0.02 and self.ratio < 2 else 2 if self.ratio < 20 else 0
+        digits = 3 if self.high - self.low < NARROW_INTERVAL and self.ratio < 2 else _decimals(self.ratio)
         ratio, low, high = (f"{value:.{digits}f}" for value in (self.ratio, self.low, self.high))
         interval = f"{low} to {high}" if math.isfinite(self.high) else "no interval"
         remarks = [interval + MEASURED_BY[self.by]]
         other, value = ("end_to_end", self.end_to_end) if self.by == "kernel" else ("kernel", self.kernel)
         if not math.isnan(value):
-            remarks.append(f"{NAMES[other]} {value:.{2 if value < 20 else 0}f}x")
+            remarks.append(f"{NAMES[other]} {value:.{_decimals(value)}f}x")
         if self.disagreement:
             remarks.append(self.disagreement)
         if self.left_out:
@@ -61,12 +64,12 @@ class Speedup:
         printer.text(f"{self}: {VERDICTS[self.verdict]}")
 
     def __format__(self, spec: str) -> str:
-        """With a format, as in `f"{speedup:.2f}"`, the ratio alone."""
+        """Return the ratio alone if there is a format, as in `f"{speedup:.2f}"`."""
         return format(self.ratio, spec) if spec else str(self)
 
 
 def ratio(first: Entry, second: Entry, kind: Kind) -> stats.Interval:
-    """The first's times over the second's."""
+    """Return the first entry's times over the second's."""
     if isinstance(first, QuotedEntry):
         medians = statistics.median(first.time_ns) / statistics.median(second.time_ns)
         return stats.unpaired_ratio(medians, first.standard_error, second.standard_error)
@@ -74,19 +77,19 @@ def ratio(first: Entry, second: Entry, kind: Kind) -> stats.Interval:
 
 
 def _over_the_fastest(lineups: Iterable[Lineup], kind: Kind) -> stats.Interval:
-    found = []
+    intervals = []
     for ours, rivals in lineups:
         fastest = min(rivals, key=lambda rival: statistics.median(rival.times(kind)))
-        found.append(ratio(fastest, ours, kind))
-    return stats.geometric_mean(found)
+        intervals.append(ratio(fastest, ours, kind))
+    return stats.geometric_mean(intervals)
 
 
 def _disagreement(kernel: stats.Interval, whole: stats.Interval) -> str:
-    verdicts = {kernel.verdict, whole.verdict}
+    verdicts = {kernel.verdict(), whole.verdict()}
     overlap = kernel.low <= whole.high and whole.low <= kernel.high
     if len(verdicts) == 1 or not verdicts & {"faster", "slower"} or overlap:
         return ""
-    first, second = VERDICTS[kernel.verdict], VERDICTS[whole.verdict]
+    first, second = VERDICTS[kernel.verdict()], VERDICTS[whole.verdict()]
     return f"the two disagree: {first} in kernel time, but {second} end to end"
 
 
@@ -104,19 +107,21 @@ def _chosen(by: str | None, entries: Sequence[Entry]) -> Kind:
 
 
 def speedup(lineups: Sequence[Lineup], by: str | None, left_out: int) -> Speedup:
+    """Return the geometric mean over the cases of each contender's speed-up over its fastest rival."""
     entries = [entry for ours, rivals in lineups for entry in (ours, *rivals)]
     kind = _chosen(by, entries)
-    main, absent = _over_the_fastest(lineups, kind), stats.Interval(math.nan, math.nan, math.nan)
+    main = _over_the_fastest(lineups, kind)
+    absent = stats.Interval(math.nan, math.nan, math.nan)
     whole = absent if kind == "reported" else _over_the_fastest(lineups, "end_to_end")
     has_kernel_time = all(entry.has_kernel_time for entry in entries)
     kernel = _over_the_fastest(lineups, "kernel") if has_kernel_time else absent
     return Speedup(
         *main,
-        main.verdict,
+        main.verdict(),
         whole.ratio,
         left_out,
         kind,
         kernel.ratio,
         _disagreement(kernel, whole) if has_kernel_time else "",
-        checked=not any(UNCHECKED in entry.notes for entry in entries),
+        checked=all(entry.is_checked for entry in entries),
     )

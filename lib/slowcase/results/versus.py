@@ -1,170 +1,147 @@
-"""Two programs' runs, judged as `compare` judges two files."""
+"""Two commands' runs, judged as `compare` judges two files."""
 
-import re
+import math
 import statistics
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from html import escape
-from typing import Any
 
 import pandas as pd
 
 from slowcase.explaining.finding import duration
-from slowcase.model import stats
-from slowcase.model.measurements import Case, Entry, Machine
+from slowcase.model import matching, stats
+from slowcase.model.measurements import Case, Entry
+from slowcase.model.outcomes import AFTER_START_UP, START_UP, WALL, CommandRace, CommandRuns, Evidence, KernelSamples
 from slowcase.model.trace import short_name
 from slowcase.results import comparing
 from slowcase.results.explanation import LEAST_GAP, Explanation, explain
+from slowcase.results.report import Block, Report, Reported, Table, Text
 from slowcase.results.result import Result
 
 SIDES = "A", "B"
-WALL, START_UP, AFTER, GPU, KERNELS = "wall time", "start-up", "after start-up", "GPU time", "kernel time"
+CONTENDER = "command"  # in the file of one side
 MOST_PRINTED, NAME_LENGTH = 12, 40
-Kernels = dict[str, dict[str, Any]]  # by name: launches, and each run's nanoseconds
+KERNEL_COLUMNS = ["kernel", "A_launches", "B_launches", "A_us", "B_us", "ratio", "low", "high"]
+NEVER_LAUNCHED = KernelSamples(0, [0])
 
 
-def differ_in(times: Sequence[dict[str, list[int]]], row: str) -> bool:
-    ratio = stats.paired_ratio(times[0][row], times[1][row])
+def differ_in(sides: Sequence[CommandRuns], part: str) -> bool:
+    """Say whether the two commands' times for that part of a run differ enough to explain."""
+    ratio = stats.paired_ratio(*(side.times[part] for side in sides))
     return ratio.points_above(LEAST_GAP) or ratio.points_below(1 / LEAST_GAP)
 
 
-def _stem(name: str) -> str:
-    return re.split(r"[<(]", short_name(name))[0]
-
-
-def _unique(names: Sequence[str], key: Callable[[str], str]) -> dict[str, str]:
-    counts = Counter(map(key, names))
-    return {key(name): name for name in names if counts[key(name)] == 1}
-
-
-def matched(old: Kernels, new: Kernels) -> list[tuple[str | None, str | None]]:
-    """By name; then by the name without its arguments; then as the only ones left, if launched as often."""
-    pairs: dict[str, str] = {}
-    ours, theirs = list(old), list(new)
-    for key in (str, _stem):
-        others = _unique(theirs, key)
-        pairs |= {name: others[mark] for mark, name in _unique(ours, key).items() if mark in others}
-        taken = set(pairs.values())
-        ours, theirs = (
-            [name for name in ours if name not in pairs],
-            [name for name in theirs if name not in taken],
-        )
-    if len(ours) == len(theirs) == 1 and old[ours[0]]["launches"] == new[theirs[0]]["launches"]:
-        pairs[ours.pop()] = theirs.pop()
-    return [*pairs.items(), *((name, None) for name in ours), *((None, name) for name in theirs)]
+def matched(old: Mapping[str, KernelSamples], new: Mapping[str, KernelSamples]) -> list[tuple[str | None, str | None]]:
+    """Pair kernels by name; then by the name's stem; then as the only ones left, if launched as often."""
+    pairs = matching.matched(list(old), list(new), [str, matching.stem])
+    lost = [ours for ours, theirs in pairs if ours and not theirs]
+    added = [theirs for ours, theirs in pairs if theirs and not ours]
+    if len(lost) == len(added) == 1 and old[lost[0]].launches == new[added[0]].launches:
+        return [*filter(all, pairs), (lost[0], added[0])]
+    return pairs
 
 
 def _median_us(samples: Sequence[int]) -> float:
     return statistics.median(samples) / 1e3
 
 
-def _as_result(rows: dict[str, dict[str, Entry]], machine: Machine) -> Result:
-    return Result([Case({"part": row}, entries, "warm") for row, entries in rows.items()], machine=machine)
+class Versus(Reported):
+    """The verdict on a race of two commands. Ratios are of B's time over A's."""
 
-
-class Versus:
-    """From what racing/versus.py measured. Ratios are of B's time over A's."""
-
-    def __init__(self, data: dict[str, Any], threshold: float = 0.05) -> None:
-        self._data, self._threshold, self.machine = data, threshold, Machine(**data["machine"])
+    def __init__(self, race: CommandRace, threshold: float = 0.05) -> None:
+        self._race = race
+        self._threshold = threshold
+        self.machine = race.machine
 
     def _entries(self, side: int) -> dict[str, Entry]:
-        if not (times := self._data["times"][side]):
-            return {WALL: Entry(self._data["status"], self._data["reason"]) if side else Entry("skipped")}
-        return {
-            row: Entry(timer="wall", time_ns=ns, host_ns=ns, end_to_end_ns=ns) for row, ns in times.items()
-        }
+        """Return an entry for each part of a side's runs."""
+        if times := self._race.sides[side].times:
+            return {part: Entry(timer="wall", time_ns=ns, host_ns=ns, end_to_end_ns=ns) for part, ns in times.items()}
+        return {WALL: Entry(self._race.status, self._race.reason) if side else Entry("skipped")}
+
+    def _as_result(self, parts: dict[str, dict[str, Entry]]) -> Result:
+        return Result([Case({"part": part}, entries, "warm") for part, entries in parts.items()], machine=self.machine)
 
     def side(self, side: int) -> Result:
-        """What the verdict rests on. Start-up alone is too noisy for that, and is in the wall time."""
-        rows = {row: {"command": entry} for row, entry in self._entries(side).items() if row != START_UP}
-        return _as_result(rows, self.machine)
+        """Return what the verdict rests on. Start-up alone is too noisy for that, and is in the wall time."""
+        entries = self._entries(side).items()
+        return self._as_result({part: {CONTENDER: entry} for part, entry in entries if part != START_UP})
 
     def both(self) -> Result:
+        """Return the two commands as the contenders of one race."""
         a, b = self._entries(0), self._entries(1)
-        return _as_result({row: dict(zip(SIDES, (a[row], b[row]), strict=True)) for row in a}, self.machine)
+        return self._as_result({part: dict(zip(SIDES, (a[part], b[part]), strict=True)) for part in a})
 
     @cached_property
     def comparison(self) -> comparing.Comparison:
+        """What `compare` says of the two sides."""
         return comparing.compare(self.side(0), self.side(1), self._threshold)
 
     @property
     def times(self) -> pd.DataFrame:
-        judged, (a, b), rows = self.comparison.table.set_index("case"), self._data["times"], []
-        for row in a:
-            ratio = [*stats.paired_ratio(b[row], a[row]), ""]
-            if row != START_UP:
-                ratio = judged.loc[f"part={row}", ["ratio", "low", "high", "verdict"]].tolist()
-            rows.append([row, duration(_median_us(a[row])), duration(_median_us(b[row])), *ratio])
+        """A row for each part of a run."""
+        a, b = (side.times for side in self._race.sides)
+        rows = []
+        for part in a:
+            judged = self.comparison.judgements.get(comparing.key_of(CONTENDER, {"part": part}))
+            ratio = [*judged.interval, judged.words] if judged else [*stats.paired_ratio(b[part], a[part]), ""]
+            rows.append([part, duration(_median_us(a[part])), duration(_median_us(b[part])), *ratio])
         return pd.DataFrame(rows, columns=["", *SIDES, "ratio", "low", "high", "verdict"])
 
     @property
     def kernels(self) -> pd.DataFrame:
         """The time of all of a kernel's launches in one run, the largest change first."""
-        rows, (old, new) = list[list[Any]](), self._data["kernels"]
-        for names in matched(old, new):
-            found = [
-                side.get(name, {"launches": 0, "ns": [0]})
-                for side, name in zip((old, new), names, strict=True)
-            ]
-            ratio = stats.paired_ratio(found[1]["ns"], found[0]["ns"]) if all(names) else [float("nan")] * 3
-            name = " -> ".join(dict.fromkeys(short_name(name)[:NAME_LENGTH] for name in names if name))
-            rows.append(
-                [name, *(k["launches"] for k in found), *(_median_us(k["ns"]) for k in found), *ratio]
-            )
-        rows.sort(key=lambda row: -abs(row[4] - row[3]))
-        return pd.DataFrame(
-            rows, columns=["kernel", "A_launches", "B_launches", "A_us", "B_us", "ratio", "low", "high"]
-        )
+        old, new = (side.kernels for side in self._race.sides)
+        rows = []
+        for ours, theirs in matched(old, new):
+            a = old[ours] if ours else NEVER_LAUNCHED
+            b = new[theirs] if theirs else NEVER_LAUNCHED
+            ratio = stats.paired_ratio(b.ns, a.ns) if ours and theirs else [math.nan] * 3
+            names = dict.fromkeys(short_name(name)[:NAME_LENGTH] for name in (ours, theirs) if name)
+            rows.append([" -> ".join(names), a.launches, b.launches, _median_us(a.ns), _median_us(b.ns), *ratio])
+        table = pd.DataFrame(rows, columns=KERNEL_COLUMNS)
+        change = (table.B_us - table.A_us).abs()
+        return table.loc[change.sort_values(ascending=False, kind="stable").index].reset_index(drop=True)
 
     def explain(self) -> Explanation | None:
-        """Of the slower one, after start-up. None if they were not traced."""
-        if not (evidence := self._data["evidence"]):
+        """Explain the slower command's time after its start-up. Returns None if they were not traced."""
+        sides = dict(zip(SIDES, self._race.sides, strict=True))
+        steps = {name: side.step for name, side in sides.items() if side.step}
+        if not steps:
             return None
-        times, row = self._data["times"], evidence["row"]
-        entries = {
-            name: Entry(timer="busy", time_ns=own[row], host_ns=own[AFTER], end_to_end_ns=own[AFTER])
-            for name, own in zip(SIDES, times, strict=True)
-        }
-        deciding = row if differ_in(times, row) else AFTER
-        order = sorted((0, 1), key=lambda side: -statistics.median(times[side][deciding]))
+        part = self._race.explained_part
+        entries = {}
+        for name, side in sides.items():
+            whole = side.times[AFTER_START_UP]
+            entries[name] = Entry(timer="busy", time_ns=side.times[part], host_ns=whole, end_to_end_ns=whole)
+        deciding = part if differ_in(self._race.sides, part) else AFTER_START_UP
+        names = sorted(SIDES, key=lambda name: -statistics.median(sides[name].times[deciding]))
         case = Case({}, entries, "warm", peak_gbs=self.machine.peak_gbs)
-        ordered = evidence | {"profiles": [evidence["profiles"][side] for side in order]}
-        return explain(case, [SIDES[side] for side in order], ordered)
+        return explain(case, names, Evidence([steps[name] for name in names]))
 
     @property
     def outcome(self) -> str:
-        failure = f"B {self._data['reason']}\n" if self._data["reason"] else ""
-        return failure + self.comparison.outcome(self._threshold)
+        """The verdict in words."""
+        failure = f"B {self._race.reason}\n" if self._race.reason else ""
+        return failure + self.comparison.outcome
 
-    def _parts(self) -> list[str | pd.DataFrame | Explanation]:
-        parts: list[str | pd.DataFrame | Explanation] = [
-            "\n".join(f"{name}: {line}" for name, line in zip(SIDES, self._data["commands"], strict=True))
-        ]
-        if runs := len(self._data["times"][0].get(WALL, ())):
-            parts += [
-                f"Medians of {runs} runs each, on {self.machine.name}. A ratio is B's time over A's.",
-                self.times,
-            ]
+    def report(self) -> Report:
+        titles = {name: side.title for name, side in zip(SIDES, self._race.sides, strict=True)}
+        blocks: list[Block] = [Text("\n".join(f"{name}: {title}" for name, title in titles.items()))]
+        if runs := len(self._race.sides[0].times.get(WALL, ())):
+            method = f"Medians of {runs} runs each, on {self.machine.name}. A ratio is B's time over A's."
+            blocks += [Text(method), Table(self.times, "{:,.3f}")]
         if explanation := self.explain():
-            parts += [self.kernels.head(MOST_PRINTED), explanation]
-        return [*parts, "\n".join([*self._data["notes"], self.outcome])]
-
-    def __repr__(self) -> str:
-        def text(part: Any) -> str:
-            if isinstance(part, pd.DataFrame):
-                return str(part.to_string(index=False, float_format="{:,.3f}".format, na_rep=""))
-            return "\n".join([part.headline, *part.ranked()]) if isinstance(part, Explanation) else str(part)
-
-        return "\n\n".join(map(text, self._parts()))
-
-    def _repr_html_(self) -> str:
-        def html(part: Any) -> str:
-            if isinstance(part, pd.DataFrame):
-                return str(part.to_html(index=False, float_format="{:,.3f}".format, na_rep="", border=0))
-            if isinstance(part, Explanation):
-                return part._repr_html_()
-            return f"<p>{'<br>'.join(map(escape, part.splitlines()))}</p>"
-
-        return "".join(map(html, self._parts()))
+            blocks += [Table(self.kernels.head(MOST_PRINTED), "{:,.3f}"), *explanation.in_words()]
+            blocks.append(Table(explanation.table, with_index=True, is_for_pages=True))
+        blocks.append(Text("\n".join([*self._race.notes, self.outcome])))
+        data = {
+            "commands": titles,
+            "machine": self.machine.name,
+            "results": self.comparison.table,
+            "kernels": self.kernels,
+            "causes": explanation.causes if explanation else [],
+            "notes": self._race.notes,
+            "outcome": self.outcome,
+            "fails": self.comparison.fails,
+        }
+        return Report(blocks, data)

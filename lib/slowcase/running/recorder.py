@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from slowcase.casebook import catalog, fingerprints, recording, staleness
+from nbformat import NotebookNode
+
+from slowcase.casebook import catalog, fingerprints, migrations, protocols, recording, staleness
 from slowcase.files import digest, write_atomically
 from slowcase.lab import protocol, used_files
 from slowcase.running.jobs import Job
@@ -17,10 +19,11 @@ WORKBENCH = Path(__file__).resolve().parents[1]  # which counts by its protocol 
 
 
 def _portable_name(path: Path, folder: Path) -> str:
-    """One by which another machine finds it, and which says nothing of this one."""
+    """Return a name by which another machine finds the file, and which says nothing of this machine."""
     for start in range(len(path.parts) - 1, 0, -1):
-        found = fingerprints.locate(name := "/".join(path.parts[start:]), folder)
-        if found and found.samefile(path) and (name != path.name or path.parent == folder or start == 1):
+        name = "/".join(path.parts[start:])
+        located = fingerprints.locate(name, folder)
+        if located and located.samefile(path) and (name != path.name or path.parent == folder or start == 1):
             return name
     nearby = len(Path(os.path.commonpath([path, folder])).parts) > 2
     return (
@@ -28,45 +31,59 @@ def _portable_name(path: Path, folder: Path) -> str:
     )
 
 
-def _own_files(job: Job, run: Run, saved: Path) -> dict[str, str]:
-    """The fingerprints of the user's code that the notebook imported, has beside it, or names."""
-    text = " ".join(cell.source for cell in run.notebook.cells if cell.cell_type == "code")
+def _cells_up_to(run: Run, last_cell: int) -> list[NotebookNode]:
+    return [cell for cell in run.notebook.cells if 0 < (cell.get("execution_count") or 0) <= last_cell]
+
+
+def _own_files(job: Job, run: Run, saved: Path, last_cell: int) -> dict[str, str]:
+    """Return the fingerprints of the user's code that the cells up to `last_cell` import or name."""
+    text = " ".join(cell.source for cell in _cells_up_to(run, last_cell))
     named = (job.folder / word for word in re.findall(r"[\w./-]+", text) if len(word) < 200)
     files = {path: False for path in named if path.suffix in {".py", *fingerprints.DEVICE_CODE}}
     return {
         _portable_name(path.resolve(), job.folder): "edited in use"
         if edited
         else str(fingerprints.of_path(path))
-        for path, edited in sorted((files | used_files.listed(saved)).items())
+        for path, edited in sorted((files | used_files.listed(saved, last_cell)).items())
         if path.is_file() and not path.resolve().is_relative_to(WORKBENCH)
     }
 
 
-def _text(job: Job, run: Run, request: protocol.Request) -> str:
-    """Raises ValueError where a replay would."""
-    labs, measurements = run.journal.labs, run.journal.measurements
-    values = {name: value for name, value in request.parameters.items() if name != "source"}
-    made = recording.Recording(job.name, request.began, labs[0]["machine"], recording.through_json(values))
-    last = max((measurement["cell"] for measurement in measurements), default=0)
-    code = staleness.code(c for c in run.notebook.cells if 0 < (c.get("execution_count") or 0) <= last)
-    made.code = {"statements": len(code), "fingerprint": fingerprints.of_statements(code)}
-    made.protocol, made.sources = staleness.protocol(), _own_files(job, run, Path(request.saved))
+def _measurements(run: Run) -> dict[str, list[recording.Json]]:
+    """Return the run's measurements by section. One race that was run on several sets of cases is joined."""
+    sections: dict[str, list[recording.Json]] = {}
+    entries: dict[Any, recording.Json] = {}
+    for measurement in run.journal.measurements:
+        section, entry = measurement["section"], measurement["entry"]
+        key = section, entry["name"], recording.frozen(entry["arguments"])
+        if key not in entries:
+            entries[key] = entry
+            sections.setdefault(section, []).append(entry)
+        elif section == "races":
+            entries[key]["cases"] += entry["cases"]
+    return sections
+
+
+def _recording_of(job: Job, run: Run, request: protocol.Request) -> recording.Recording:
+    """Return the run's recording. Raises a ValueError where a replay would."""
+    labs = run.journal.labs
+    head = {"format": migrations.FORMAT, "name": job.name, "date": request.began, "machine": labs[0]["machine"]}
+    made = recording.from_json(head | _measurements(run))
+    made.parameters = {name: value for name, value in request.parameters.items() if name != "source"}
+    last = max((measurement["cell"] for measurement in run.journal.measurements), default=0)
+    code = staleness.code(_cells_up_to(run, last))
+    made.code = recording.MeasuredCode(len(code), fingerprints.of_statements(code))
+    made.protocols = protocols.used_by(made)
+    made.sources = _own_files(job, run, Path(request.saved), last)
     for lab in labs:
         made.sources |= lab["sources"]
-    entries: dict[Any, dict[str, Any]] = {}
-    for entry in (measurement["entry"] for measurement in measurements):
-        key = "cases" in entry, entry["name"], recording.frozen(entry["arguments"])
-        if (first := entries.setdefault(key, entry)) is entry:
-            (made.races if "cases" in entry else made.probes).append(entry)
-        elif "cases" in entry:  # the same race, on other cases
-            first["cases"] += entry["cases"]
-    recording.parse((text := made.to_text()).encode())
-    return text
+    return made
 
 
 def _keep_replaced(path: Path, text: str, kept: Path) -> None:
     data = path.read_bytes()  # an editor may have saved it as UTF-16
-    if (old := data.decode(json.detect_encoding(data), errors="replace")) == text:  # as on --resume
+    old = data.decode(json.detect_encoding(data), errors="replace")
+    if old == text:  # as on --resume
         return
     if kept.exists():
         kept.replace(kept.with_suffix(f".{digest(kept.read_bytes())[:8]}.json"))
@@ -75,7 +92,7 @@ def _keep_replaced(path: Path, text: str, kept: Path) -> None:
 
 
 def record(job: Job, run: Run, request: protocol.Request) -> Path | None:
-    """None, with the run's problem set, if it cannot be recorded."""
+    """Write the run's recording, and return its path. If it cannot be recorded, set its problem instead."""
     if not run.journal.labs:
         run.problem = "there is nothing to record: pass the parameter `source` to an sc.Lab"
     elif run.lost:
@@ -84,7 +101,8 @@ def record(job: Job, run: Run, request: protocol.Request) -> Path | None:
         run.problem = f"its Lab is called {min(others)!r}, but to be recorded it needs the notebook's name"
     else:
         try:
-            text = _text(job, run, request)
+            made = _recording_of(job, run, request)
+            text = recording.checked_text(made)
         except (ValueError, RecursionError) as error:
             run.problem = f"it was not recorded, since a replay would refuse it: {error}"
             return None
@@ -93,6 +111,6 @@ def record(job: Job, run: Run, request: protocol.Request) -> Path | None:
         path = catalog.recording_path(job.name, run.journal.label, job.folder)
         if path.exists():
             _keep_replaced(path, text, job.out / f"{job.page}--{run.journal.label}.previous.json")
-        write_atomically(path, text)
+        recording.write(path, made)
         return path
     return None

@@ -17,7 +17,7 @@ def _elements(one: Launched) -> int:
 
 
 def _nearest_product(launched: Sequence[Launched], indexes: range) -> int | None:
-    return next((i for i in indexes if 0 <= i < len(launched) and launched[i].family == work.PRODUCT), None)
+    return next((i for i in indexes if 0 <= i < len(launched) and launched[i].family == work.MATMUL), None)
 
 
 def _mark_attention(launched: Sequence[Launched]) -> None:

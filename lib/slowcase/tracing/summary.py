@@ -1,4 +1,4 @@
-"""Sum a trace up as a Step."""
+"""Sum a trace up as a `Step`. Nothing else makes one from a trace."""
 
 import re
 from collections import Counter
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from slowcase.errors import counted
-from slowcase.model.step import LAUNCH_BOUND, Operation, Step
-from slowcase.model.trace import Trace, busiest_device, busy_spans, merged, short_name
+from slowcase.model.step import LAUNCH_BOUND, Copies, Operation, Step, Total
+from slowcase.model.kernels import Kernel
+from slowcase.model.trace import Activity, Trace, busiest_device, busy_spans, busy_time, merged, short_name
 from slowcase.tracing import idle, launched, patterns
 from slowcase.tracing.host import Host
 from slowcase.tracing.launched import GRAPH, NO_LAUNCH, Launched
@@ -17,77 +18,116 @@ from slowcase.tracing.places import Places
 # Where a kernel's code is out of reach, as in cuBLAS, its name may tell.
 NAMED_MATRIX = r"nvjet|tensorop|[hw]g?mma|s1688|s16816|xmma_gemm_(f16|bf16|e4m3|i8)|tf32|_MI\d+x\d+"
 NAMED_PLAIN = r"simt|ffma|sgemm"
+USES_INDICES = re.compile("index|scatter|embedding|bincount|put")  # operators' names
 TIMELINE_STEPS = 1500
 Span = tuple[int, int]
 
 
-def _precision(one: Launched) -> str:
-    if one.work and one.work.precision == "float32":
-        return "tf32" if any(re.search("tf32|s1688|nvjet", a.name) for a in one.activities) else "float32"
-    return one.work.precision if one.work else ""
+def _precision(call: Launched) -> str:
+    if not call.work:
+        return ""
+    has_tf32_kernel = any(re.search("tf32|s1688|nvjet", activity.name) for activity in call.activities)
+    return "tf32" if call.work.precision == "float32" and has_tf32_kernel else call.work.precision
 
 
 def _operations(calls: Sequence[Launched], scale: float = 1.0) -> list[Operation]:
-    found: dict[object, Operation] = {}
-    for one in calls:
-        key = (one.name, one.signature, one.place[:2], one.backward, one.pattern, one.family)
-        if not (operation := found.get(key)):
-            place = one.place.module, one.place.where, one.backward
-            operation = found[key] = Operation(
-                one.name, one.arguments, *place, one.pattern, one.family, _precision(one)
-            )
+    """Sum up the calls of each operator, set of arguments and place, longest first."""
+    operations: dict[object, Operation] = {}
+    for call in calls:
+        key = (call.name, call.signature, call.place[:2], call.backward, call.pattern, call.family)
+        if key not in operations:
+            place = call.place.module, call.place.where, call.backward
+            operations[key] = Operation(call.name, call.arguments, *place, call.pattern, call.family, _precision(call))
+        operation = operations[key]
         operation.calls += 1
-        operation.us += scale * one.ns / 1e3
-        operation.fused_us += scale * one.fused_ns / 1e3
-        if one.work:
-            operation.flops += one.work.flops
-            operation.bytes += one.work.bytes
-        for activity in one.activities:
+        operation.us += scale * call.ns / 1e3
+        operation.fused_us += scale * call.fused_ns / 1e3
+        if call.work:
+            operation.flops += call.work.flops
+            operation.bytes += call.work.bytes
+        for activity in call.activities:
             name = short_name(activity.name)
             operation.kernels[name] = operation.kernels.get(name, 0) + (activity.end - activity.start) / 1e3
-    return sorted(found.values(), key=lambda operation: -operation.us)
+    return sorted(operations.values(), key=lambda operation: -operation.us)
 
 
-def _totals(spans: Sequence[tuple[str, int]], scale: float = 1.0) -> list[tuple[str, int, float]]:
-    counts, times = Counter(name for name, _ in spans), Counter[str]()
+def _kernels(activities: Sequence[Activity]) -> list[Kernel]:
+    """Sum up the launches of each kernel and shape, longest first."""
+    kernels: dict[object, Kernel] = {}
+    for launch in (activity for activity in activities if activity.kind == "kernel"):
+        shape = launch.blocks, launch.threads, launch.registers, launch.shared_bytes
+        if (launch.name, shape) not in kernels:
+            kernels[launch.name, shape] = Kernel(short_name(launch.name), 0, 0.0, *shape, full_name=launch.name)
+        kernel = kernels[launch.name, shape]
+        kernel.count += 1
+        kernel.us += (launch.end - launch.start) / 1e3
+    return sorted(kernels.values(), key=lambda kernel: -kernel.us)
+
+
+def _copies(activities: Sequence[Activity]) -> dict[str, Copies]:
+    by_direction: dict[str, Copies] = {}
+    for copy in (activity for activity in activities if activity.kind == "copy"):
+        direction = copy.name.removeprefix("Memcpy ").partition(" ")[0]
+        copies = by_direction.setdefault(direction, Copies())
+        copies.count += 1
+        copies.bytes += copy.bytes
+        copies.us += (copy.end - copy.start) / 1e3
+    return by_direction
+
+
+def _overlapped_copy_ns(activities: Sequence[Activity], busy_ns: int) -> int:
+    """Return the part of the copies' time that does not lengthen the busy time."""
+    copying_ns = sum(activity.end - activity.start for activity in activities if activity.kind == "copy")
+    if not copying_ns:
+        return 0
+    return copying_ns - (busy_ns - busy_time(activity for activity in activities if activity.kind != "copy"))
+
+
+def _totals(spans: Sequence[tuple[str, int]], scale: float = 1.0) -> list[Total]:
+    counts = Counter(name for name, _ in spans)
+    times = Counter[str]()
     for name, ns in spans:
         times[name] += ns
-    return [(name, counts[name], scale * ns / 1e3) for name, ns in times.most_common()]
+    return [Total(name, counts[name], scale * ns / 1e3) for name, ns in times.most_common()]
 
 
 def _timeline(spans: Sequence[tuple[int, int, str]], start: int, end: int) -> list[tuple[float, float, str]]:
-    """For drawing: a family's spans are joined across gaps that are too small to see."""
-    found: list[tuple[float, float, str]] = []
-    least = (end - start) / TIMELINE_STEPS
-    for family in dict.fromkeys(span[2] for span in spans):
-        own = merged(((since, until) for since, until, kind in spans if kind == family), least)
-        found += [
-            (round((since - start) / 1e3, 1), round((until - start) / 1e3, 1), family) for since, until in own
-        ]
-    return found
+    """Return the spans to draw. Those of a family are joined across gaps that are too small to see."""
+    drawn: list[tuple[float, float, str]] = []
+    least_gap = (end - start) / TIMELINE_STEPS
+    for family in dict.fromkeys(family for *_, family in spans):
+        for since, until in merged(((since, until) for since, until, kind in spans if kind == family), least_gap):
+            drawn.append((round((since - start) / 1e3, 1), round((until - start) / 1e3, 1), family))
+    return drawn
 
 
-def _gaps_in(calls: Sequence[Launched]) -> list[str]:
-    total, notes = sum(one.ns for one in calls) or 1, []
-    for name, why in (
-        (NO_LAUNCH, "have no launch record"),
-        (GRAPH, "ran in a graph, which hides their operators"),
-    ):
-        if own := [one for one in calls if one.name == name]:
-            share = sum(one.ns for one in own) / total
-            kernels = sum(one.activities[0].kind == "kernel" for one in own)
-            counts = f"{counted(kernels, 'kernel')} and {len(own) - kernels:,} copies or fills"
-            notes.append(f"{counts}, {share:.0%} of the GPU's time, {why}.")
+def _without_operators(calls: Sequence[Launched]) -> list[str]:
+    """Return notes on the work whose operators the trace cannot show."""
+    total_ns = sum(call.ns for call in calls) or 1
+    reasons = {NO_LAUNCH: "have no launch record", GRAPH: "ran in a graph, which hides their operators"}
+    notes = []
+    for name, reason in reasons.items():
+        if hidden := [call for call in calls if call.name == name]:
+            share = sum(call.ns for call in hidden) / total_ns
+            kernels = sum(call.activities[0].kind == "kernel" for call in hidden)
+            counts = f"{counted(kernels, 'kernel')} and {len(hidden) - kernels:,} copies or fills"
+            notes.append(f"{counts}, {share:.0%} of the GPU's time, {reason}.")
     return notes
 
 
-def _busiest_device(trace: Trace) -> tuple[Trace, list[str]]:
-    count = len({activity.device for activity in trace.activities})
-    if count < 2:
-        return trace, []
-    device = busiest_device(trace.activities)
-    note = f"{counted(count, 'GPU')} worked. Only the busiest, number {device}, is shown."
-    return replace(trace, activities=[a for a in trace.activities if a.device == device]), [note]
+def _of_the_busiest_device(trace: Trace) -> tuple[Trace, list[str]]:
+    """Return the trace of one GPU, with notes on what that leaves out or pools."""
+    notes = []
+    if (devices := len({activity.device for activity in trace.activities})) > 1:
+        device = busiest_device(trace.activities)
+        notes.append(f"{counted(devices, 'GPU')} worked. Only the busiest, number {device}, is shown.")
+        trace = replace(trace, activities=[activity for activity in trace.activities if activity.device == device])
+    if (processes := len({activity.process for activity in trace.activities})) > 1:
+        notes.append(
+            f"The work of {processes} processes is pooled, as if on one GPU. If each has a GPU of its own, those "
+            "are less busy than it seems."
+        )
+    return trace, notes
 
 
 def _card(trace: Trace) -> str:
@@ -100,12 +140,15 @@ def _card(trace: Trace) -> str:
 def _on_gpu(
     trace: Trace, places: Places, span: Span | None, wall_ns: float | None, loading_ns: float | None
 ) -> Step:
-    trace, notes = _busiest_device(trace)
-    nesting, spans = Nesting(trace.operators), busy_spans(trace.activities)
-    span, busy = span or (spans[0][0], spans[-1][1]), sum(end - start for start, end in spans)
+    trace, notes = _of_the_busiest_device(trace)
+    nesting = Nesting(trace.operators)
+    spans = busy_spans(trace.activities)
+    span = span or (spans[0][0], spans[-1][1])
+    busy = sum(end - start for start, end in spans)
     wall_ns = wall_ns and max(wall_ns, busy)  # they come from different calls
-    patterns.mark(calls := launched.on_gpu(trace, nesting, places))
-    drawn = [(activity.start, activity.end, one.family) for one in calls for activity in one.activities]
+    calls = launched.on_gpu(trace, nesting, places)
+    patterns.mark(calls)
+    drawn = [(activity.start, activity.end, call.family) for call in calls for activity in call.activities]
     return Step(
         device=_card(trace),
         on_gpu=True,
@@ -114,9 +157,12 @@ def _on_gpu(
         launches=len({activity.launch for activity in trace.activities}),
         stalls=idle.on_gpu(trace, Host(trace, nesting, places, loading_ns), span, busy, wall_ns),
         operations=_operations(calls),
-        kernels=_totals([(activity.name, activity.end - activity.start) for activity in trace.activities]),
+        kernels=_kernels(trace.activities),
+        copies=_copies(trace.activities),
+        overlapped_copy_us=_overlapped_copy_ns(trace.activities, busy) / 1e3,
+        totals=_totals([(activity.name, activity.end - activity.start) for activity in trace.activities]),
         timeline=_timeline(drawn, span[0], max(span[1], spans[-1][1])),
-        notes=notes + _gaps_in(calls),
+        notes=notes + _without_operators(calls),
     )
 
 
@@ -124,19 +170,19 @@ def _on_cpu(
     trace: Trace, places: Places, span: Span | None, wall_ns: float | None, loading_ns: float | None
 ) -> Step:
     nesting = Nesting(trace.operators)
-    patterns.mark(calls := launched.on_cpu(nesting, places))
-    worked = [
-        (operator.start, operator.end) for one in calls for operator in [trace.operators[one.index or 0]]
-    ]
-    spans = merged(worked)
+    calls = launched.on_cpu(nesting, places)
+    patterns.mark(calls)
+    working = (trace.operators[call.index or 0] for call in calls)
+    spans = merged((operator.start, operator.end) for operator in working)
     span = span or (trace.operators[0].start, max(operator.end for operator in trace.operators))
-    busy, wall = sum(end - start for start, end in spans), wall_ns or span[1] - span[0]
+    busy = sum(end - start for start, end in spans)
+    wall = wall_ns or span[1] - span[0]
     host = Host(trace, nesting, places, loading_ns)
     pieces = list(host.on_cpu(spans, *span))
     # Here the profiler's cost is in the operators' times too, and so is the host's noise.
     traced = busy + sum(piece.ns for piece in pieces if piece.reason != LAUNCH_BOUND)
     scale = wall / (max(traced, min(wall, span[1] - span[0] + host.untraced_ns)) or 1)
-    drawn = [(one.start, one.start + one.ns, one.family) for one in calls]
+    drawn = [(call.start, call.start + call.ns, call.family) for call in calls]
     return Step(
         device="the CPU",
         on_gpu=False,
@@ -145,7 +191,7 @@ def _on_cpu(
         launches=len(spans),
         stalls=idle.on_cpu(pieces, scale, wall - scale * busy),
         operations=_operations(calls, scale),
-        kernels=_totals([(one.name, one.ns) for one in calls], scale),
+        totals=_totals([(call.name, call.ns) for call in calls], scale),
         timeline=_timeline(drawn, *span),
     )
 
@@ -157,5 +203,13 @@ def summarize(
     wall_ns: float | None = None,
     loading_ns: float | None = None,
 ) -> Step:
-    """`span` is the step's in the trace, and the times are its length and its waits for workers, untraced."""
+    """Return the step that a trace shows.
+
+    Args:
+        trace: Its GPU's work is summed up, or if there is none, its CPU's operators.
+        places: Where in the program the host was.
+        span: The step's start and end in the trace. By default, those of its work.
+        wall_ns: The step's length when it is not traced, if that is known.
+        loading_ns: How long it then waits for a DataLoader's workers.
+    """
     return (_on_gpu if trace.activities else _on_cpu)(trace, places, span, wall_ns, loading_ns)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slowcase.model.trace import Arguments
 
-PRODUCT, CONVOLUTION, ATTENTION = "product", "convolution", "attention"
+MATMUL, CONVOLUTION, ATTENTION = "matmul", "convolution", "attention"
 NORM, REDUCTION, ELEMENTWISE, MOVEMENT = "norm", "reduction", "elementwise", "data movement"
 # The profiler's name for a type: torch's, and its size.
 TYPES = {
@@ -99,7 +99,7 @@ def _product(call: Call) -> Work:
     a, b = call.tensors[1:3] if "add" in call.name else call.tensors[:2]
     results = a.numel // a.dims[-1] * (b.dims[-1] if len(b.dims) > 1 else 1)
     read = a.bytes + b.bytes + (call.tensors[0].bytes if "add" in call.name else 0)
-    return Work(PRODUCT, read + results * a.itemsize, 2 * results * a.dims[-1], a.dtype, results)
+    return Work(MATMUL, read + results * a.itemsize, 2 * results * a.dims[-1], a.dtype, results)
 
 
 def _convolution(call: Call) -> Work:

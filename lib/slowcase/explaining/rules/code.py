@@ -2,207 +2,248 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from slowcase.errors import counted
+from slowcase.explaining import kinds
 from slowcase.explaining.finding import Finding
-from slowcase.explaining.gap import Pair
+from slowcase.explaining.pairs import Pair
+from slowcase.explaining.rules.forms import of_each_kernel
 from slowcase.explaining.rules.measured import PAD_THE_ROWS
-from slowcase.explaining.rules.operators import names_tensor_cores
-from slowcase.model.kernels import Launches
+from slowcase.model.kernels import Code, Costly, Kernel
+from slowcase.tracing.summary import NAMED_MATRIX, NAMED_PLAIN, USES_INDICES
 
-MANY_DUPLICATES, MANY_SINGLE_LOADS = 32, 16
-ALIKE = 1.25  # the ratio of two sizes
+MANY_DUPLICATES = 32
 SERIAL_US, ATOMIC_US = 1.0, 0.01  # for each duplicate: two trips to memory, or a turn in the cache
+MANY_SINGLE_LOADS, MORE_SINGLE_LOADS = 16, 4  # in the code; and times as many as the rival has
+ALIKE = 1.25  # the ratio of two sizes
 LEAST_SHARES = {"fp64": 0.01, "division": 0.2, "rearranging": 0.15}  # of the instructions
 NAMED_FP64 = r"float64|\bdouble\b|dgemm|_f64|d884"
+SMALL_STACK_BYTES = 32  # which a call of a library function may need
+WIDEST_LOAD, NARROW_LOAD = 16, 4  # bytes
+# Shares of the peak bandwidth: that which shows a rival to be streaming, and those at which width can matter.
+STREAMING, LEAST_BOUND_BY_WIDTH, MOST_BOUND_BY_WIDTH = 0.6, 0.15, 0.75
+NO_CODE = Code(0, {}, {}, {}, {}, 0, {}, 0, 0, 0)
+COSTLY_LABELS = {"fp64": "fp64 in the code", "division": "divisions in the code", "rearranging": "moves in the loop"}
 
 
-def of(kernel: Launches | None) -> dict[str, Any]:
-    return (kernel and kernel["code"]) or {}
+def _has_code(kernel: Kernel | None) -> bool:
+    return bool(kernel and kernel.code)
 
 
-def _count(kernel: Launches | None, kind: str) -> int:
-    return int(of(kernel).get("mix", {}).get(kind, [0])[0])
+def _code(kernel: Kernel | None) -> Code:
+    return kernel.code if kernel and kernel.code else NO_CODE
 
 
-def _share(kernel: Launches | None, kind: str) -> float:
-    return float(of(kernel).get("mix", {}).get(kind, [0, 0])[1])
+def _costly(kernel: Kernel | None, kind: str) -> Costly:
+    return _code(kernel).costly.get(kind, Costly(0, 0))
 
 
 def _stands_out(pair: Pair, kind: str) -> bool:
-    return _share(pair.kernel, kind) >= max(LEAST_SHARES[kind], 2 * _share(pair.rival, kind))
+    """Say whether a costly kind of instruction is common in the kernel, and twice as common as in its rival."""
+    return _costly(pair.kernel, kind).share >= max(LEAST_SHARES[kind], 2 * _costly(pair.rival, kind).share)
 
 
-def _against(pair: Pair, figure: object) -> str:
-    return f"; {pair.rival_name}'s has {figure or 'none'}." if of(pair.rival) else "."
+def _against(pair: Pair, figure: int) -> str:
+    """Return the end of a sentence, with the rival's figure if its code is known."""
+    return f"; {pair.rival_name}'s has {figure or 'none'}." if _has_code(pair.rival) else "."
 
 
-def _line(pair: Pair, kind: str) -> str:
-    return pair.kernel.get("lines", {}).get(kind, "")
+def _listed(counts: dict[str, int], unit: str = "") -> str:
+    parts = (f"{count} x {kind}{unit if kind.isdigit() else ''}" for kind, count in counts.items())
+    return ", ".join(parts) or "none"
 
 
-def rows(kernel: Launches) -> dict[str, str]:
-    def counts(by_kind: dict[str, int], unit: str = "") -> str:
-        named = {kind + unit if kind.isdigit() else kind: count for kind, count in by_kind.items()}
-        return ", ".join(f"{count} x {kind}" for kind, count in named.items()) or "none"
-
-    if not (code := of(kernel)):
+def rows(kernel: Kernel) -> dict[str, str]:
+    """Return the table's rows about the kernel's code."""
+    if not (code := kernel.code):
         return {}
-    labels = {
-        "fp64": "fp64 in the code",
-        "division": "divisions in the code",
-        "rearranging": "moves in the loop",
+    table = {
+        "loads": _listed(code.loads, " B"),
+        "stores": _listed(code.stores, " B"),
+        "matrix instructions": _listed(code.matrix),
+        "local memory (B)": f"{code.local_bytes:,}",
+        "atomics": f"{sum(code.atomics.values())} native, {code.swap_loops} loops",
     }
-    return {
-        "loads": counts(code["loads"], " B"),
-        "stores": counts(code["stores"], " B"),
-        "matrix instructions": counts(code["matrix"]),
-        "local memory (B)": f"{code['local_bytes']:,}",
-        "atomics": f"{sum(code['atomics'].values())} native, {code['loops']} loops",
-    } | {label: f"{_count(kernel, kind):,}" for kind, label in labels.items() if _count(kernel, kind)}
+    for kind, label in COSTLY_LABELS.items():
+        if kind in code.costly:
+            table[label] = f"{code.costly[kind].instructions:,}"
+    return table
 
 
-def _has_atomics(kernel: Launches | None) -> bool:
-    return bool(of(kernel).get("atomics") or of(kernel).get("loops"))
+def _has_atomics(kernel: Kernel | None) -> bool:
+    return bool(_code(kernel).atomics or _code(kernel).swap_loops)
 
 
+def _us_a_duplicate(kernel: Kernel | None) -> float:
+    return ATOMIC_US if _has_atomics(kernel) else SERIAL_US
+
+
+@of_each_kernel
 def duplicates(pair: Pair) -> Iterator[Finding]:
-    ours, theirs = pair.duplicates
-    if not (ours and ours["most"] >= MANY_DUPLICATES and of(pair.kernel)):
+    """Find an operator that adds many values into one place."""
+    ours = pair.step.operands.duplicates
+    theirs = pair.rival_step.operands.duplicates if pair.rival_step else None
+    if not (ours and ours.most >= MANY_DUPLICATES and pair.kernel.code):
         return
-    each, their_each = (
-        ATOMIC_US if _has_atomics(kernel) else SERIAL_US for kernel in (pair.kernel, pair.rival)
-    )
-    lost = ours["most"] * each - (theirs["most"] * their_each if theirs else 0)
-    text = f"runs {ours['operator']}, where {ours['most']:,} of {ours['indices']:,} indices are the same"
-    if each == SERIAL_US:
-        remedy = "Add with atomics, as index_add_ does, or sum the duplicates first."
-        yield Finding(
-            "serialized duplicates", f"{text}, and adds those duplicates one by one.", lost, "", remedy
-        )
+    if not any(USES_INDICES.search(operation.name) for operation in pair.operations):
+        return
+    lost = ours.most * _us_a_duplicate(pair.kernel) - (theirs.most * _us_a_duplicate(pair.rival) if theirs else 0)
+    text = f"runs {ours.operator}, where {ours.most:,} of {ours.indices:,} indices are the same"
+    if _has_atomics(pair.kernel):
+        remedy = "Sum the duplicates first, by a reduction over sorted segments or by a matmul."
+        yield Finding(kinds.CONTENDED_ATOMICS, f"{text}, so that its atomics are contended.", lost, "", remedy)
     else:
-        remedy = "Sum the duplicates first, by a reduction over sorted segments or by a product."
-        yield Finding("contended atomics", f"{text}, so that its atomics are contended.", lost, "", remedy)
+        remedy = "Add with atomics, as index_add_ does, or sum the duplicates first."
+        text += ", and adds those duplicates one by one."
+        yield Finding(kinds.SERIALIZED_DUPLICATES, text, lost, "", remedy)
 
 
-def _single_loads(kernel: Launches | None) -> int:
-    return sum(count for width, count in of(kernel).get("loads", {}).items() if width in ("1", "2", "4"))
+def _single_loads(kernel: Kernel | None) -> int:
+    return sum(count for width, count in _code(kernel).loads.items() if width in ("1", "2", "4"))
 
 
+@of_each_kernel
 def rearranged_operands(pair: Pair) -> Iterator[Finding]:
+    """Find a matmul whose main loop spends its time on getting the operands into shape."""
     if not _stands_out(pair, "rearranging"):
         return
-    if (single := _single_loads(pair.kernel)) >= max(MANY_SINGLE_LOADS, 4 * _single_loads(pair.rival)):
+    where = pair.kernel.lines.get("rearranging", "")
+    single, their_single = _single_loads(pair.kernel), _single_loads(pair.rival)
+    if single >= max(MANY_SINGLE_LOADS, MORE_SINGLE_LOADS * their_single):
         text = f"feeds the tensor cores by {single} loads of single elements, as if its rows were not aligned"
-        remedy = (
-            "Pad the rows to a multiple of 16 elements, or tell the compiler what their stride divides by."
-        )
-        text += _against(pair, _single_loads(pair.rival))
-        yield Finding("lost alignment", text, pair.us, _line(pair, "rearranging"), remedy)
+        remedy = "Pad the rows to a multiple of 16 elements, or tell the compiler what their stride divides by."
+        yield Finding(kinds.LOST_ALIGNMENT, text + _against(pair, their_single), pair.us, where, remedy)
     else:
-        moves = f"{_count(pair.kernel, 'rearranging'):,} permutes, shuffles and moves through shared memory"
-        text = f"rearranges an operand for the tensor cores, with {moves} in its main loop"
-        remedy = (
-            "Store the operands as the tensor cores read them: for 8-bit types and TF32, with K contiguous."
+        moves, their_moves = (_costly(kernel, "rearranging").instructions for kernel in (pair.kernel, pair.rival))
+        text = (
+            f"rearranges an operand for the tensor cores, with {moves:,} permutes, shuffles and moves through "
+            "shared memory in its main loop"
         )
-        text += _against(pair, _count(pair.rival, "rearranging"))
-        yield Finding("rearranged operands", text, pair.us, _line(pair, "rearranging"), remedy)
+        remedy = "Store the operands as the tensor cores read them: for 8-bit types and TF32, with K contiguous."
+        yield Finding(kinds.REARRANGED_OPERANDS, text + _against(pair, their_moves), pair.us, where, remedy)
 
 
+@of_each_kernel
 def swap_loop(pair: Pair) -> Iterator[Finding]:
-    if (loops := of(pair.kernel).get("loops", 0)) > (theirs := of(pair.rival).get("loops", 0)):
-        text = f"has {counted(loops, 'compare-and-swap loop')}, in which threads that share an address retry"
+    """Find an atomic that the GPU has no instruction for."""
+    ours, theirs = _code(pair.kernel).swap_loops, _code(pair.rival).swap_loops
+    if ours > theirs:
+        text = f"has {counted(ours, 'compare-and-swap loop')}, in which threads that share an address retry"
         remedy = "Use an atomic that the GPU has for this type, or add up before the atomic."
-        yield Finding("compare-and-swap", text + _against(pair, theirs), pair.us, "", remedy)
+        yield Finding(kinds.COMPARE_AND_SWAP, text + _against(pair, theirs), pair.us, "", remedy)
 
 
+@of_each_kernel
 def spills(pair: Pair) -> Iterator[Finding]:
-    theirs = of(pair.rival).get("local_bytes", 0)
-    if (local := of(pair.kernel).get("local_bytes", 0)) > 2 * theirs + 32:
-        text = f"keeps {local:,} bytes a thread in local memory, from spilled registers or an indexed array"
+    """Find a kernel that uses far more local memory than its rival."""
+    ours, theirs = _code(pair.kernel).local_bytes, _code(pair.rival).local_bytes
+    if ours > 2 * theirs + SMALL_STACK_BYTES:
+        text = f"keeps {ours:,} bytes a thread in local memory, from spilled registers or an indexed array"
         remedy = "Index arrays by constants, and allow more registers or take smaller tiles."
-        yield Finding("spills", text + _against(pair, theirs), pair.us, _line(pair, "local"), remedy)
+        where = pair.kernel.lines.get("local", "")
+        yield Finding(kinds.SPILLS, text + _against(pair, theirs), pair.us, where, remedy)
 
 
-def _uses_matrix_units(kernel: Launches | None) -> bool | None:
-    return bool(of(kernel)["matrix"]) if of(kernel) else kernel and names_tensor_cores(kernel["name"])
+def _uses_tensor_cores(kernel: Kernel) -> bool | None:
+    """Say whether it does, by its code or else by its name. Returns None if neither tells."""
+    if kernel.code:
+        return bool(kernel.code.matrix)
+    if re.search(NAMED_PLAIN, kernel.name):
+        return False
+    return True if re.search(NAMED_MATRIX, kernel.name) else None
 
 
+@of_each_kernel
 def no_tensor_cores(pair: Pair) -> Iterator[Finding]:
-    if _uses_matrix_units(pair.kernel) is False and _uses_matrix_units(pair.rival):
-        ours, theirs = ("its code" if of(kernel) else "its name" for kernel in (pair.kernel, pair.rival))
+    """Find a kernel that multiplies without the tensor cores, where its rival uses them."""
+    if pair.rival and _uses_tensor_cores(pair.kernel) is False and _uses_tensor_cores(pair.rival):
+        ours, theirs = ("its code" if kernel.code else "its name" for kernel in (pair.kernel, pair.rival))
         text = f"leaves the tensor cores unused, by {ours}; {pair.rival_name}'s uses them, by {theirs}."
         remedy = "Multiply in a type that they take, such as bf16 or TF32, with matrix instructions."
-        yield Finding("tensor cores unused", text, pair.us, "", remedy)
+        yield Finding(kinds.TENSOR_CORES_UNUSED, text, pair.us, "", remedy)
 
 
-def _names_fp64(kernel: Launches | None) -> bool:
-    return bool(kernel and re.search(NAMED_FP64, kernel["name"]))
+def _names_fp64(kernel: Kernel | None) -> bool:
+    return bool(kernel and re.search(NAMED_FP64, kernel.name))
 
 
+@of_each_kernel
 def fp64(pair: Pair) -> Iterator[Finding]:
+    """Find fp64 in a kernel whose instructions could not be counted."""
+    if pair.wants_fp64 or pair.kernel.counts is not None:
+        return
     remedy = "If that is by accident, find the double: a constant such as 0.1, a function, or a NumPy value."
-    if pair.wants_fp64 or "counts" in pair.kernel:
-        return
+    ours, theirs = (_costly(kernel, "fp64").instructions for kernel in (pair.kernel, pair.rival))
     if _stands_out(pair, "fp64"):
-        text = f"has {counted(_count(pair.kernel, 'fp64'), 'fp64 instruction')} in its code"
-        yield Finding(
-            "fp64", text + _against(pair, _count(pair.rival, "fp64")), pair.us, _line(pair, "fp64"), remedy
-        )
-    elif _names_fp64(pair.kernel) and not (_names_fp64(pair.rival) or _count(pair.rival, "fp64")):
-        yield Finding("fp64", "works on fp64, by its name.", pair.us, "", remedy)
+        text = f"has {counted(ours, 'fp64 instruction')} in its code{_against(pair, theirs)}"
+        yield Finding(kinds.FP64, text, pair.us, pair.kernel.lines.get("fp64", ""), remedy)
+    elif _names_fp64(pair.kernel) and not (_names_fp64(pair.rival) or theirs):
+        yield Finding(kinds.FP64, "works on fp64, by its name.", pair.us, "", remedy)
 
 
+@of_each_kernel
 def integer_division(pair: Pair) -> Iterator[Finding]:
-    if "counts" not in pair.kernel and _stands_out(pair, "division"):
-        text = f"has {counted(_count(pair.kernel, 'division'), 'integer division')} by a variable in its code"
+    """Find integer divisions in a kernel whose instructions could not be counted."""
+    if pair.kernel.counts is None and _stands_out(pair, "division"):
+        ours, theirs = (_costly(kernel, "division").instructions for kernel in (pair.kernel, pair.rival))
+        text = f"has {counted(ours, 'integer division')} by a variable in its code{_against(pair, theirs)}"
         remedy = "Make the divisor a constant, or the data contiguous; index in 32 bits."
-        text += _against(pair, _count(pair.rival, "division"))
-        yield Finding("integer division", text, pair.us, _line(pair, "division"), remedy)
+        yield Finding(kinds.INTEGER_DIVISION, text, pair.us, pair.kernel.lines.get("division", ""), remedy)
 
 
+def _writes_only_by_atomics(kernel: Kernel | None) -> bool:
+    code = _code(kernel)
+    has_shared_atomics = any(opcode.startswith("ATOMS") for opcode in code.atomics)
+    return bool(code.atomics) and not code.stores and not has_shared_atomics
+
+
+@of_each_kernel
 def only_atomics(pair: Pair) -> Iterator[Finding]:
-    def writes_by_atomics(kernel: Launches | None) -> bool:
-        native = of(kernel).get("atomics", {})
-        return (
-            bool(native) and not of(kernel)["stores"] and not any(name.startswith("ATOMS") for name in native)
-        )
-
-    is_unmeasured = "counts" not in pair.kernel and not pair.duplicates[0] and of(pair.rival)
-    if is_unmeasured and writes_by_atomics(pair.kernel) and not writes_by_atomics(pair.rival):
-        text = "writes its results by global atomics alone, which take turns where they share an address."
-        yield Finding(
-            "contended atomics", text, pair.us, "", "Add up within the block first, and then add once."
-        )
-
-
-def unpadded_rows(pair: Pair) -> Iterator[Finding]:
-    """The same code is faster with a little more shared memory."""
-    ours, theirs = of(pair.kernel), of(pair.rival)
-    if "counts" in pair.kernel or not (pair.rival and ours.get("shared_loads") and theirs):
+    """Find a kernel that, unlike its rival, writes only by atomics, where nothing could be counted."""
+    is_unmeasured = pair.kernel.counts is None and not pair.step.operands.duplicates
+    if not (is_unmeasured and _has_code(pair.rival)):
         return
-    size, padded = pair.kernel["shared_bytes"], pair.rival["shared_bytes"]
-    is_alike = ours["loads"] == theirs["loads"] and pair.kernel["blocks"] == pair.rival["blocks"]
-    lengths = sorted(code["instructions"] for code in (ours, theirs))
-    if is_alike and lengths[1] <= ALIKE * lengths[0] and size < padded <= ALIKE * size:
+    if _writes_only_by_atomics(pair.kernel) and not _writes_only_by_atomics(pair.rival):
+        text = "writes its results by global atomics alone, which take turns where they share an address."
+        remedy = "Add up within the block first, and then add once."
+        yield Finding(kinds.CONTENDED_ATOMICS, text, pair.us, "", remedy)
+
+
+@of_each_kernel
+def unpadded_rows(pair: Pair) -> Iterator[Finding]:
+    """Infer bank conflicts where the same code is faster with a little more shared memory."""
+    kernel, rival = pair.kernel, pair.rival
+    if kernel.counts is not None or not (kernel.code and kernel.code.shared_loads and rival and rival.code):
+        return
+    shorter, longer = sorted((kernel.code.instructions, rival.code.instructions))
+    is_alike = kernel.code.loads == rival.code.loads and kernel.blocks == rival.blocks and longer <= ALIKE * shorter
+    if is_alike and kernel.shared_bytes < rival.shared_bytes <= ALIKE * kernel.shared_bytes:
         text = (
-            f"seems to have bank conflicts: its accesses were not counted, but it has {size:,} B of shared "
-            f"memory where {pair.rival_name}'s, with the same loads and blocks, has {padded:,}."
+            f"seems to have bank conflicts: its accesses were not counted, but it has {kernel.shared_bytes:,} B "
+            f"of shared memory where {pair.rival_name}'s, with the same loads and blocks, has "
+            f"{rival.shared_bytes:,}."
         )
-        yield Finding("bank conflicts", text, pair.us, "", PAD_THE_ROWS)
+        yield Finding(kinds.BANK_CONFLICTS, text, pair.us, "", PAD_THE_ROWS)
 
 
-def _widest_load(kernel: Launches | None) -> int:
-    return max((16 if width == "bulk" else int(width) for width in of(kernel).get("loads", ())), default=0)
+def _widest_load(kernel: Kernel | None) -> int:
+    return max((WIDEST_LOAD if width == "bulk" else int(width) for width in _code(kernel).loads), default=0)
 
 
+def _is_streaming(pair: Pair) -> bool:
+    """Say whether the bandwidth is near enough to its peak to show that the loads' width could matter."""
+    if pair.rival_step:
+        return (pair.rival_step.share_of_peak() or 0) > STREAMING
+    return LEAST_BOUND_BY_WIDTH < (pair.step.share_of_peak() or 0) < MOST_BOUND_BY_WIDTH
+
+
+@of_each_kernel
 def narrow_loads(pair: Pair) -> Iterator[Finding]:
-    ours, theirs, (rate, their_rate) = _widest_load(pair.kernel), _widest_load(pair.rival), pair.of_peak
-    # Without the other's code, only nearness to the bus's peak shows that width could matter.
-    is_streaming = their_rate > 0.6 or (pair.is_alone and 0.15 < rate < 0.75)
-    if 0 < ours < 16 and (theirs > ours or (not theirs and ours <= 4 and is_streaming)):
+    """Find a kernel whose loads are too narrow to keep the bus busy."""
+    ours, theirs = _widest_load(pair.kernel), _widest_load(pair.rival)
+    is_narrower = theirs > ours if theirs else ours <= NARROW_LOAD and _is_streaming(pair)
+    if 0 < ours < WIDEST_LOAD and is_narrower:
         text = f"loads at most {counted(ours, 'byte')} at a time, so little is in flight"
         text += f"; {pair.rival_name}'s loads {theirs}." if theirs else "."
         remedy = "Load 16 bytes at a time, and issue several loads before the first is used."
-        yield Finding("narrow loads", text, pair.us, "", remedy)
+        yield Finding(kinds.NARROW_LOADS, text, pair.us, "", remedy)

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from slowcase.explaining import kinds
+from slowcase.explaining.rules.forms import of_each_kernel
 from slowcase.explaining.finding import Finding
-from slowcase.explaining.gap import Pair
-from slowcase.model.kernels import Launches
+from slowcase.explaining.pairs import Pair
+from slowcase.model.kernels import Kernel, Limits
 
 Counts = dict[str, float]
 # From the table of arithmetic throughput in NVIDIA's CUDA programming guide, by compute capability.
-FP64_LANES, OTHER_FP64_LANES, CONVERSION_LANES = {70: 32, 80: 32, 90: 64, 100: 64}, 2, 16
+FP64_LANES = {70: 32, 80: 32, 90: 64, 100: 64}
+OTHER_FP64_LANES = 2
+CONVERSION_LANES = 16
 FP64_A_DIVISION = 20  # instructions
 DIVISION_CYCLES, WIDE_DIVISION_CYCLES = 6, 20
 INSTRUCTIONS_A_CYCLE = 4
@@ -19,13 +23,16 @@ PAD_THE_ROWS = "Pad the rows of the shared array by one access, or swizzle them.
 
 
 class Symptom(NamedTuple):
+    """A figure made of a kernel's counts, which is a finding when it is high."""
+
     kind: str
     label: str  # of its row in the table
     figure: Callable[[Counts], float]
     least: float  # of the figure, for a finding
-    cycles: Callable[[Counts, dict[str, int]], dict[str, float]]  # that it wastes on all the SMs, by count
+    cycles: Callable[[Counts, Limits], dict[str, float]]  # that it wastes on all the SMs, by count
     sentence: str
     remedy: str
+    unit: str = ""  # of the figure
 
 
 def _sum(counts: Counts, *names: str) -> float:
@@ -45,6 +52,7 @@ def _unused_sectors(counts: Counts) -> float:
 
 
 def _ways(name: str) -> Callable[[Counts], float]:
+    """Return the figure for the passes that an access of shared memory takes, where one would do."""
     return lambda counts: _share(
         counts, _sum(counts, f"{name}_conflicts", f"{name}_passes"), f"{name}_passes"
     )
@@ -59,34 +67,36 @@ def _percent(*names: str) -> Callable[[Counts], float]:
     return lambda counts: 100 * _share(counts, _sum(counts, *names), "instructions")
 
 
-def _at(**cycles: float) -> Callable[[Counts, dict[str, int]], dict[str, float]]:
+def _at(**cycles: float) -> Callable[[Counts, Limits], dict[str, float]]:
+    """Return a cost of so many cycles for each of the named counts."""
     return lambda counts, _: {name: each * counts.get(name, 0) for name, each in cycles.items()}
 
 
-def _in_turn(name: str) -> Callable[[Counts, dict[str, int]], dict[str, float]]:
-    """Atomics that all the SMs wait for."""
-    return lambda counts, limits: {name: ATOMIC_CYCLES * limits["sms"] * counts.get(name, 0)}
+def _in_turn(name: str) -> Callable[[Counts, Limits], dict[str, float]]:
+    """Return the cost of atomics that all the SMs wait for."""
+    return lambda counts, limits: {name: ATOMIC_CYCLES * limits.sms * counts.get(name, 0)}
 
 
-def _fp64_cycles(counts: Counts, limits: dict[str, int]) -> dict[str, float]:
-    lanes = FP64_LANES.get(limits["capability"], OTHER_FP64_LANES)
+def _fp64_cycles(counts: Counts, limits: Limits) -> dict[str, float]:
+    lanes = FP64_LANES.get(limits.capability, OTHER_FP64_LANES)
     each, conversion = 32 / lanes, 32 / min(lanes, CONVERSION_LANES)
     return _at(fp64s=each, fp64_conversions=conversion, fp64_divisions=FP64_A_DIVISION * each)(counts, limits)
 
 
 SYMPTOMS = (
     Symptom(
-        "uncoalesced access",
-        "needless sectors (%)",
+        kinds.UNCOALESCED_ACCESS,
+        "needless sectors",
         _unused_sectors,
         30,
         _at(load_waste=1, store_waste=STORE_CYCLES),
         "has uncoalesced global accesses: {figure} of the 32-byte sectors that it touches are needless, "
         "at {sectors:.1f} sectors a request",
         "Let neighbouring threads take neighbouring addresses, through a tile in shared memory if need be.",
+        unit="%",
     ),
     Symptom(
-        "bank conflicts",
+        kinds.BANK_CONFLICTS,
         "ways a shared access",
         _ways("shared"),
         1.25,
@@ -95,7 +105,7 @@ SYMPTOMS = (
         PAD_THE_ROWS,
     ),
     Symptom(
-        "contended atomics",
+        kinds.CONTENDED_ATOMICS,
         "atomics on one address",
         lambda counts: counts.get("hottest_atomics", 0),
         64,
@@ -104,7 +114,7 @@ SYMPTOMS = (
         "Add up within the warp or block first, or in private copies, and then add once.",
     ),
     Symptom(
-        "contended atomics",
+        kinds.CONTENDED_ATOMICS,
         "lanes an atomic's address",
         _lanes_an_address,
         4,
@@ -114,7 +124,7 @@ SYMPTOMS = (
         "Add up within the warp or block first, and then add once.",
     ),
     Symptom(
-        "contended atomics",
+        kinds.CONTENDED_ATOMICS,
         "ways a shared atomic",
         _ways("shared_atomic"),
         4,
@@ -123,31 +133,34 @@ SYMPTOMS = (
         "Add up within the warp first, or give the lanes private copies.",
     ),
     Symptom(
-        "fp64",
-        "fp64 instructions (%)",
+        kinds.FP64,
+        "fp64 instructions",
         _percent("fp64s", "fp64_conversions", "fp64_divisions"),
         1,
         _fp64_cycles,
         "computes in fp64, in {figure} of the instructions that it runs",
         "If that is by accident, write float constants (0.1f), and call float functions (sqrtf).",
+        unit="%",
     ),
     Symptom(
-        "integer division",
-        "integer divisions (%)",
+        kinds.INTEGER_DIVISION,
+        "integer divisions",
         _percent("divisions", "wide_divisions"),
         0.5,
         _at(divisions=DIVISION_CYCLES, wide_divisions=WIDE_DIVISION_CYCLES),
         "does integer division by a variable, which has no instruction, in {figure} of the PTX that it runs",
         "Make the divisor a constant, or multiply by its inverse; or index by a grid of more axes.",
+        unit="%",
     ),
     Symptom(
-        "divergence",
-        "idle lanes (%)",
+        kinds.DIVERGENCE,
+        "idle lanes",
         _percent("idle_instructions"),
         25,
         _at(idle_instructions=1 / INSTRUCTIONS_A_CYCLE),
         "has divergence: while its warps run, {figure} of their lanes are idle",
         "Give the threads of a warp the same branch and as many turns, by sorting or regrouping the work.",
+        unit="%",
     ),
 )
 
@@ -157,35 +170,42 @@ def _shown(symptom: Symptom, counts: Counts) -> str:
     return f"{figure:,.0f}" if figure >= 100 else f"{figure:.1f}"
 
 
-def rows(kernel: Launches) -> dict[str, str]:
-    """For the table: every figure that a sentence may quote."""
-    if not (counts := kernel.get("counts")):
+def rows(kernel: Kernel) -> dict[str, str]:
+    """Return the table's rows about what was counted, with every figure that a sentence may quote."""
+    if not (counts := kernel.counts):
         return {}
-    found = {symptom.label: _shown(symptom, counts) for symptom in SYMPTOMS if symptom.figure(counts)}
-    ran = {"PTX instructions run": f"{counts['instructions']:,.0f}"} if "instructions" in counts else {}
-    return ran | {"sectors a request": f"{_sectors(counts):.1f}"} | found
+    table = {"PTX instructions run": f"{counts['instructions']:,.0f}"} if "instructions" in counts else {}
+    table["sectors a request"] = f"{_sectors(counts):.1f}"
+    for symptom in SYMPTOMS:
+        if symptom.figure(counts):
+            label = f"{symptom.label} ({symptom.unit})" if symptom.unit else symptom.label
+            table[label] = _shown(symptom, counts)
+    return table
 
 
-def _wasted_us(symptom: Symptom, kernel: Launches | None, limits: dict[str, int]) -> float:
-    if not (kernel and (counts := kernel.get("counts"))):
+def _wasted_us(symptom: Symptom, kernel: Kernel | None, limits: Limits) -> float:
+    if not (kernel and kernel.counts and limits.mhz):
         return 0.0
-    cycles = kernel["count"] * sum(symptom.cycles(counts, limits).values())
-    return cycles / min(limits["sms"], kernel["blocks"]) / limits["mhz"]
+    cycles = kernel.count * sum(symptom.cycles(kernel.counts, limits).values())
+    return cycles / min(limits.sms, kernel.blocks) / limits.mhz
 
 
-def findings(pair: Pair) -> Iterator[Finding]:
-    counts, theirs = pair.kernel.get("counts"), pair.rival and pair.rival.get("counts")
-    for symptom in SYMPTOMS if counts else ():
-        assert counts
-        is_meant = pair.wants_fp64 or (pair.is_alone and "fp64_conversions" not in counts)
-        if symptom.figure(counts) < symptom.least or (symptom.kind == "fp64" and is_meant):
+@of_each_kernel
+def symptoms(pair: Pair) -> Iterator[Finding]:
+    """Find each of SYMPTOMS whose figure is high enough."""
+    if not (counts := pair.kernel.counts):
+        return
+    theirs = pair.rival.counts if pair.rival else None
+    # With no rival, only conversions show that fp64 is an accident.
+    is_fp64_meant = pair.wants_fp64 or (pair.is_alone and "fp64_conversions" not in counts)
+    for symptom in SYMPTOMS:
+        if symptom.figure(counts) < symptom.least or (symptom.kind == kinds.FP64 and is_fp64_meant):
             continue
-        unit = "%" * symptom.label.endswith("(%)")
-        text = symptom.sentence.format(figure=_shown(symptom, counts) + unit, sectors=_sectors(counts))
+        text = symptom.sentence.format(figure=_shown(symptom, counts) + symptom.unit, sectors=_sectors(counts))
         if theirs:
-            figure = _shown(symptom, theirs) + unit if symptom.figure(theirs) else "none"
+            figure = _shown(symptom, theirs) + symptom.unit if symptom.figure(theirs) else "none"
             text += f"; {pair.rival_name} has {figure}"
         by_count = symptom.cycles(counts, pair.limits)
-        where = pair.kernel.get("lines", {}).get(max(by_count, key=by_count.__getitem__), "")
+        where = pair.kernel.lines.get(max(by_count, key=by_count.__getitem__), "")
         wasted = _wasted_us(symptom, pair.kernel, pair.limits) - _wasted_us(symptom, pair.rival, pair.limits)
         yield Finding(symptom.kind, f"{text}.", wasted, where, symptom.remedy)

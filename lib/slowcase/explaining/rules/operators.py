@@ -1,22 +1,29 @@
 """Rules about what the operators do, and how near their ceilings they come."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from slowcase.errors import counted
+from slowcase.explaining import kinds
+from slowcase.explaining.rules.forms import about, of_each_side
 from slowcase.explaining.finding import Finding, duration
 from slowcase.model.step import TRANSFER, Operation, Step
 from slowcase.tracing import patterns, work
-from slowcase.tracing.summary import NAMED_MATRIX, NAMED_PLAIN
+from slowcase.explaining.pairs import REACHABLE
 
 CONVERTS = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose|transpose_[NC]")
-REACHABLE = 0.75  # of a ceiling, by a good kernel
-FAR = 0.4
-ARITHMETIC = (work.PRODUCT, work.CONVOLUTION)
+FAR = 0.4  # of a ceiling
+ALIGNMENT, BEST_ALIGNMENT = 16, 128  # bytes
+IMAGE_CHANNELS = 4  # cuDNN has kernels for so few
+BOUND_BY_ARITHMETIC = 20  # FLOPs for each byte
+LARGE_OPERAND = 1 / 8  # of an operator's bytes
+ARITHMETIC = (work.MATMUL, work.CONVOLUTION)
 
 
 def place(operation: Operation) -> str:
+    """Return an operation's line, its module, and whether it is in the backward pass."""
     parts = [
         operation.where,
         operation.module and f"in {operation.module}",
@@ -39,32 +46,35 @@ def _calls(operations: Sequence[Operation], noun: str) -> str:
 
 
 def _gain(step: Step, operations: Sequence[Operation], precision: str | None = None) -> float:
-    return sum(max(0, o.us - (step.floor_us(o, precision) or o.us) / REACHABLE) for o in operations)
+    """Return the time that good kernels would save."""
+    return sum(max(0, operation.us - (step.floor_us(operation, precision) or operation.us) / REACHABLE) for operation in operations)
 
 
 def _share(step: Step, operations: Sequence[Operation]) -> float:
-    """Of the ceiling."""
+    """Return the share of their ceiling that the operations reach."""
     return sum(step.floor_us(operation) or operation.us for operation in operations) / (
         _time(operations) or 1
     )
 
 
+@of_each_side
 def unfused_attention(step: Step) -> Iterator[Finding]:
-    if found := tuple(operation for operation in step.operations if operation.pattern == patterns.ATTENTION):
-        products = [operation for operation in found if operation.flops]
+    """Find attention that is written as separate matmuls and a softmax."""
+    if blamed := tuple(operation for operation in step.operations if operation.pattern == patterns.ATTENTION):
+        matmuls = [operation for operation in blamed if operation.flops]
         rates = step.ceilings.tflops if step.ceilings else {}
         fused = sum(
-            o.flops / rates[o.precision] / FAR / 1e6 if o.precision in rates else o.us for o in products
+            operation.flops / rates[operation.precision] / FAR / 1e6 if operation.precision in rates else operation.us for operation in matmuls
         )
         text = (
-            f"Attention runs unfused, in {_calls(found, 'operator')} that take {duration(_time(found))} "
+            f"Attention runs unfused, in {_calls(blamed, 'operator')} that take {duration(_time(blamed))} "
             "and write its scores to memory."
         )
         remedy = (
             "Call scaled_dot_product_attention, with a type, mask and head size that a fused back end takes."
         )
-        gain = _time(found) - min(fused, _time(products))
-        yield Finding("unfused attention", text, gain, place(found[0]), remedy, found)
+        gain = _time(blamed) - min(fused, _time(matmuls))
+        yield Finding(kinds.UNFUSED_ATTENTION, text, gain, place(blamed[0]), remedy, blamed)
 
 
 def _converting_us(operation: Operation) -> float:
@@ -75,80 +85,83 @@ def _converting_us(operation: Operation) -> float:
     return sum(us for name, us in operation.kernels.items() if CONVERTS.search(name))
 
 
+@of_each_side
 def layout_conversions(step: Step) -> Iterator[Finding]:
-    if found := tuple(sorted(filter(_converting_us, step.operations), key=_converting_us, reverse=True)):
-        time = sum(map(_converting_us, found))
-        text = f"Conversions of layout take {duration(time)} in {_calls(found, 'operator')}, "
-        text += f"most in {_named(found[0])}."
+    """Find operators that spend time on changing the order of a tensor's axes."""
+    if blamed := tuple(sorted(filter(_converting_us, step.operations), key=_converting_us, reverse=True)):
+        time = sum(map(_converting_us, blamed))
+        text = f"Conversions of layout take {duration(time)} in {_calls(blamed, 'operator')}, "
+        text += f"most in {_named(blamed[0])}."
         remedy = "Keep the data in the order that its next operator wants, so that no copy is needed."
-        if "conv" in found[0].name:
+        if "conv" in blamed[0].name:
             remedy = "Keep the model and its inputs in torch.channels_last."
-        yield Finding("layout conversions", text, time, place(found[0]), remedy, found)
+        yield Finding(kinds.LAYOUT_CONVERSIONS, text, time, place(blamed[0]), remedy, blamed)
 
 
 def _odd_size(operation: Operation) -> int | None:
-    """One that makes rows of an operand or of the result start off a 16-byte boundary."""
+    """Return a size that makes rows of an operand or of the result start off a 16-byte boundary, if any."""
     if operation.family not in ARITHMETIC or operation.precision in ("float32", "float64"):
         return None
     tensors = work.tensors(operation.arguments)
     if operation.family == work.CONVOLUTION:
         weight = tensors[2 if "backward" in operation.name else 1]
-        sizes = [size for size in weight.dims[:2] if size > 4]  # cuDNN has kernels for images' few channels
+        sizes = [size for size in weight.dims[:2] if size > IMAGE_CHANNELS]
     else:
         a, b = tensors[1:3] if "add" in operation.name else tensors[:2]
         sizes = [size for size in (*a.strides[-2:], *b.strides[-2:], b.dims[-1]) if size > 1]
-    return next((size for size in sizes if size * tensors[0].itemsize % 16), None)
+    return next((size for size in sizes if size * tensors[0].itemsize % ALIGNMENT), None)
 
 
+@of_each_side
 def lost_alignment(step: Step) -> Iterator[Finding]:
-    found = tuple(o for o in step.operations if step.on_gpu and _odd_size(o) and _gain(step, [o]))
-    if found:
-        size, multiple = _odd_size(found[0]) or 0, 128 // work.tensors(found[0].arguments)[0].itemsize
+    """Find matmuls and convolutions whose rows are not aligned."""
+    blamed = tuple(operation for operation in step.operations if step.on_gpu and _odd_size(operation) and _gain(step, [operation]))
+    if blamed:
+        size = _odd_size(blamed[0]) or 0
+        multiple = BEST_ALIGNMENT // work.tensors(blamed[0].arguments)[0].itemsize
         text = (
             f"With a size of {size}, rows are not aligned to 16 bytes, which the fastest kernels need: "
-            f"{_named(found[0])} and its like take {duration(_time(found))}, "
-            f"at {_share(step, found):.0%} of the ceiling."
+            f"{_named(blamed[0])} and its like take {duration(_time(blamed))}, "
+            f"at {_share(step, blamed):.0%} of the ceiling."
         )
-        remedy = f"Pad {size} to {-(-size // multiple) * multiple}."
-        yield Finding("lost alignment", text, _gain(step, found), place(found[0]), remedy, found)
+        remedy = f"Pad {size} to {math.ceil(size / multiple) * multiple}."
+        yield Finding(kinds.LOST_ALIGNMENT, text, _gain(step, blamed), place(blamed[0]), remedy, blamed)
 
 
-def names_tensor_cores(kernel: str) -> bool | None:
-    if re.search(NAMED_PLAIN, kernel):
-        return False
-    return True if re.search(NAMED_MATRIX, kernel) else None
-
-
+@of_each_side
 def tensor_cores_unused(step: Step) -> Iterator[Finding]:
-    found = tuple(
+    """Find large fp32 matmuls and convolutions that use no TF32."""
+    blamed = tuple(
         operation
         for operation in step.operations
         if step.on_gpu and operation.family in ARITHMETIC and operation.precision == "float32"
-        if _gain(step, [operation], "tf32") and operation.flops > 20 * operation.bytes
+        if _gain(step, [operation], "tf32") and operation.flops > BOUND_BY_ARITHMETIC * operation.bytes
     )
-    if found:
+    if blamed:
         text = (
-            f"{_calls(found, 'product')} in fp32 take {duration(_time(found))} with no TF32 kernel, "
-            f"most in {_named(found[0])}."
+            f"{_calls(blamed, 'matmul')} in fp32 take {duration(_time(blamed))} with no TF32 kernel, "
+            f"most in {_named(blamed[0])}."
         )
         remedy = 'If less precision will do, use torch.set_float32_matmul_precision("high"), or autocast.'
-        yield Finding("tensor cores unused", text, _gain(step, found, "tf32"), place(found[0]), remedy, found)
+        yield Finding(kinds.TENSOR_CORES_UNUSED, text, _gain(step, blamed, "tf32"), place(blamed[0]), remedy, blamed)
 
 
+@of_each_side
 def memory_bound_chains(step: Step) -> Iterator[Finding]:
-    found = [operation for operation in step.operations if operation.fused_us]
+    """Find runs of operators that could make one pass over memory."""
+    blamed = [operation for operation in step.operations if operation.fused_us]
     gains: dict[str, float] = defaultdict(float)
-    for operation in found:
+    for operation in blamed:
         gains[operation.pattern] += operation.us - operation.fused_us
-    if found:
+    if blamed:
         worst = max(gains, key=lambda pattern: gains[pattern])
-        found.sort(key=lambda operation: operation.pattern != worst)
+        blamed.sort(key=lambda operation: operation.pattern != worst)
         text = (
-            f"Chains of memory-bound passes take {duration(_time(found))} in {_calls(found, 'operator')}, "
+            f"Chains of memory-bound passes take {duration(_time(blamed))} in {_calls(blamed, 'operator')}, "
             f"each of which reads its data from memory again. The costliest is {worst}."
         )
         remedy = "Fuse each chain into one kernel, as torch.compile does."
-        yield Finding("memory-bound chains", text, sum(gains.values()), place(found[0]), remedy, tuple(found))
+        yield Finding(kinds.MEMORY_BOUND_CHAINS, text, sum(gains.values()), place(blamed[0]), remedy, tuple(blamed))
 
 
 def _is_far(step: Step, operation: Operation) -> bool:
@@ -156,36 +169,42 @@ def _is_far(step: Step, operation: Operation) -> bool:
 
 
 def _is_strided(operation: Operation) -> bool:
-    """Whether its operands are not all dense along one axis, so that a warp's loads scatter."""
-    large = [
-        t
-        for t in work.tensors(operation.arguments)
-        if t.order and t.bytes > operation.bytes / operation.calls / 8
-    ]
-    innermost = {(t.order[-1] - len(t.dims), t.strides[t.order[-1]]) for t in large}
-    return operation.family == work.ELEMENTWISE and (len(innermost) > 1 or any(s > 1 for _, s in innermost))
+    """Say whether its operands are not all dense along one axis, so that a warp's loads scatter."""
+    if operation.family != work.ELEMENTWISE:
+        return False
+    least_bytes = LARGE_OPERAND * operation.bytes / operation.calls
+    large = [tensor for tensor in work.tensors(operation.arguments) if tensor.order and tensor.bytes > least_bytes]
+    # Axes are counted from the end, as in broadcasting.
+    innermost = {(tensor.order[-1] - len(tensor.dims), tensor.strides[tensor.order[-1]]) for tensor in large}
+    return len(innermost) > 1 or any(stride > 1 for _, stride in innermost)
 
 
+@of_each_side
 def strided_operands(step: Step) -> Iterator[Finding]:
-    if found := tuple(o for o in step.operations if step.on_gpu and _is_strided(o) and _is_far(step, o)):
-        strides = " and ".join(str(t.strides) for t in work.tensors(found[0].arguments) if t.dims)
+    """Find slow elementwise operators whose operands lie in different orders."""
+    if blamed := tuple(operation for operation in step.operations if step.on_gpu and _is_strided(operation) and _is_far(step, operation)):
+        tensors = work.tensors(blamed[0].arguments)
+        strides = " and ".join(str(tensor.strides) for tensor in tensors if tensor.dims)
         text = (
-            f"With strides of {strides}, {_named(found[0])} makes uncoalesced accesses: "
-            f"it and its like take {duration(_time(found))}, at {_share(step, found):.0%} of the ceiling."
+            f"With strides of {strides}, {_named(blamed[0])} makes uncoalesced accesses: "
+            f"it and its like take {duration(_time(blamed))}, at {_share(step, blamed):.0%} of the ceiling."
         )
         remedy = "Keep the operands dense, and in one order."
-        yield Finding("uncoalesced access", text, _gain(step, found), place(found[0]), remedy, found)
+        yield Finding(kinds.UNCOALESCED_ACCESS, text, _gain(step, blamed), place(blamed[0]), remedy, blamed)
 
 
-def far_from_the_ceiling(step: Step) -> Iterator[Finding]:
+def far_from_the_ceiling(step: Step, rival: Step | None) -> Iterator[Finding]:
+    """Find the other operators that are slow. With a rival, that is no news."""
+    if rival:
+        return
     by_name: dict[str, list[Operation]] = defaultdict(list)
     for operation in step.operations:
         if _is_far(step, operation):
             by_name[operation.name].append(operation)
-    for name, found in by_name.items():
+    for name, blamed in by_name.items():
         text = (
-            f"{name} takes {duration(_time(found))} in {_calls(found, 'call')}, at {_share(step, found):.0%} "
-            f"of its ceiling, most on {work.shapes(found[0].arguments)}."
+            f"{name} takes {duration(_time(blamed))} in {_calls(blamed, 'call')}, at {_share(step, blamed):.0%} "
+            f"of its ceiling, most on {work.shapes(blamed[0].arguments)}."
         )
         remedy = "Try another layout, back end or kernel: case() writes a notebook to race them in."
-        yield Finding("far from its ceiling", text, _gain(step, found), place(found[0]), remedy, tuple(found))
+        yield Finding(kinds.FAR_FROM_ITS_CEILING, about(step, text), _gain(step, blamed), place(blamed[0]), remedy, tuple(blamed))

@@ -3,81 +3,114 @@
 import re
 from collections.abc import Iterator
 
-from slowcase.explaining.finding import amount, duration
-from slowcase.explaining.gap import Cause, Gap, Side
-from slowcase.model.kernels import Launches
+from slowcase.explaining import kinds
+from slowcase.explaining.finding import Finding, amount, duration
+from slowcase.explaining.pairs import lost_us
+from slowcase.model.kernels import Kernel
+from slowcase.model.step import Step
 
-SHORT_KERNEL_US = 6
-
-
-def on_the_host(gap: Gap) -> Iterator[Cause]:
-    slow, fast = gap.slow, gap.fast
-    if slow.profile["placement"] and (
-        not fast.profile["placement"] or fast.kernel_us + fast.copy_us < slow.kernel_us / 1.5
-    ):
-        other = "moves it only once or so" if fast.profile["placement"] else "has none there"
-        text = f"In {slow.name} {slow.profile['placement']}" + (
-            "." if gap.is_alone else f"; {fast.name} {other}."
-        )
-        yield Cause("operands on the host", text, gap.kernel_us, "Copy them to the GPU's own memory first.")
+SHORT_KERNEL_US = 6  # the time of shorter launches is the host's, and not that of passes over memory
+CLEARLY_LESS = 1.5  # a ratio of two times
+COARSER = 30  # times the other's error, or its type's rounding
+MOST_NAMED, NAME_LENGTH = 3, 40  # of the kernels that copy
 
 
-def unequal_precision(gap: Gap) -> Iterator[Cause]:
-    slow, fast = gap.slow.profile, gap.fast.profile
-    if slow["error"] is None or fast["error"] is None or not slow["epsilon"]:
+def on_the_host(step: Step, rival: Step | None) -> Iterator[Finding]:
+    """Find operands that the kernels reach across the bus."""
+    if not step.operands.placement:
         return
-    if (rounding := fast.get("rounding")) is not None:
-        if fast["error"] > max(rounding, 30 * slow["epsilon"]):
-            text = (
-                f"The race is unequal: the answers differ by {fast['error']:.1e}, which is beyond rounding."
-            )
-            yield Cause(
-                "unequal precision", text, gap.kernel_us, "Pass reference= to see which is less precise."
-            )
-    elif fast["error"] > 30 * max(slow["error"], slow["epsilon"]):
-        errors = f"its error is {fast['error']:.1e} of the answer, against {slow['error']:.1e}"
-        text = f"The race is unequal: {gap.fast.name} is less precise, as {errors}."
-        yield Cause("unequal precision", text, gap.kernel_us, "Race them at one precision.")
+    text = f"In {step.name} {step.operands.placement}"
+    if rival and not rival.operands.placement:
+        text += f"; {rival.name} has none there"
+    elif rival:
+        if rival.kernel_us + rival.copy_us >= step.kernel_us / CLEARLY_LESS:
+            return
+        text += f"; {rival.name} moves it only once or so"
+    remedy = "Copy them to the GPU's own memory first."
+    yield Finding(kinds.OPERANDS_ON_THE_HOST, f"{text}.", lost_us(step, rival), "", remedy)
 
 
-def served_by_the_cache(gap: Gap) -> Iterator[Cause]:
-    if not gap.is_alone and (rate := gap.of_peak(gap.fast)) > 1 >= gap.of_peak(gap.slow):
-        advice = "Race with a cold cache." if gap.cache == "warm" else "Or else the bytes are overcounted."
-        text = f"{gap.fast.name} moves {amount(gap.bytes)} at {rate:.0%} of peak memory bandwidth"
-        yield Cause("cache", f"{text}, which only the cache allows.", gap.kernel_us, advice)
+def unequal_precision(step: Step, rival: Step | None) -> Iterator[Finding]:
+    """Find a rival that is faster because it is less precise."""
+    if not (rival and rival.accuracy and step.accuracy and step.accuracy.epsilon):
+        return
+    error, epsilon, their_error = step.accuracy.error, step.accuracy.epsilon, rival.accuracy.error
+    if rival.accuracy.rounding is None:
+        allowed = COARSER * max(error, epsilon)
+        text = f"{rival.name} is less precise, as its error is {their_error:.1e} of the answer, against {error:.1e}"
+        remedy = "Race them at one precision."
+    else:
+        allowed = max(rival.accuracy.rounding, COARSER * epsilon)
+        text = f"the answers differ by {their_error:.1e}, which is beyond rounding"
+        remedy = "Pass reference= to see which is less precise."
+    if their_error > allowed:
+        yield Finding(kinds.UNEQUAL_PRECISION, f"The race is unequal: {text}.", lost_us(step, rival), "", remedy)
 
 
-def _copying_kernels(side: Side) -> list[Launches]:
-    others = side.profile["kernels"] if len(side.profile["kernels"]) > 1 else []
-    return [kernel for kernel in others if re.search(r"copy|transpose", kernel["name"], re.IGNORECASE)]
+def served_by_the_cache(step: Step, rival: Step | None) -> Iterator[Finding]:
+    """Find a rival that is faster than the memory could be."""
+    if not (rival and rival.raced):
+        return
+    ours, theirs = step.share_of_peak() or 0, rival.share_of_peak() or 0
+    if theirs > 1 >= ours:
+        text = (
+            f"{rival.name} moves {amount(rival.moved_bytes)} at {theirs:.0%} of peak memory bandwidth, "
+            "which only the cache allows."
+        )
+        remedy = "Race with a cold cache." if rival.raced.cache == "warm" else "Or else the bytes are overcounted."
+        yield Finding(kinds.CACHE, text, lost_us(step, rival), "", remedy)
 
 
-def copying_us(side: Side) -> float:
-    return side.copy_us + sum(kernel["us"] for kernel in _copying_kernels(side))
+def _copying_kernels(step: Step) -> list[Kernel]:
+    """Return the kernels that are named as copies. If such a kernel is the only one, copying is the job."""
+    if len(step.kernels) < 2:
+        return []
+    return [kernel for kernel in step.kernels if re.search(r"copy|transpose", kernel.name, re.IGNORECASE)]
 
 
-def hidden_copy(gap: Gap) -> Iterator[Cause]:
-    """Not the same copies, made more slowly."""
-
-    def work(side: Side) -> tuple[float, int]:
-        moved = sum(totals["bytes"] for totals in side.profile["copies"].values())
-        return moved, sum(kernel["count"] for kernel in _copying_kernels(side))
-
-    if any(ours > theirs for ours, theirs in zip(work(gap.slow), work(gap.fast), strict=True)):
-        ways = [f"{amount(totals['bytes'])} {way}" for way, totals in gap.slow.profile["copies"].items()]
-        ways += [f"the kernel {kernel['name'][:40]}" for kernel in _copying_kernels(gap.slow)[:3]]
-        ours, theirs = copying_us(gap.slow), copying_us(gap.fast)
-        text = f"{gap.slow.name} spends {duration(ours)} on copies ({', '.join(ways)})"
-        text += "." if gap.is_alone else f", and {gap.fast.name} {duration(theirs)}."
-        yield Cause("copy", text, ours - theirs, "Work on the data where it lies.")
+def copying_us(step: Step) -> float:
+    """Return the time of the step's copies, and of its kernels that copy."""
+    return step.copy_us + sum(kernel.us for kernel in _copying_kernels(step))
 
 
-def more_passes(gap: Gap) -> Iterator[Cause]:
-    slow, fast = gap.slow, gap.fast
-    if slow.launches > fast.launches > 0 and slow.kernel_us > SHORT_KERNEL_US * slow.launches:
-        needed, left = 0.0, fast.launches  # the longest launches are taken to do the work that both do
-        for kernel in sorted(slow.profile["kernels"], key=lambda kernel: -kernel["us"] / kernel["count"]):
-            needed += kernel["us"] * min(1, left / kernel["count"])
-            left = max(0, left - kernel["count"])
-        text = f"{slow.name} makes {slow.launches:,} passes where {fast.name} makes {fast.launches:,}."
-        yield Cause("more passes", text, slow.kernel_us - needed, "Fuse them, as torch.compile does.")
+def _copied(step: Step | None) -> tuple[int, int]:
+    """Return the bytes of the step's copies, and the launches of its kernels that copy."""
+    if not step:
+        return 0, 0
+    launches = sum(kernel.count for kernel in _copying_kernels(step))
+    return sum(copies.bytes for copies in step.copies.values()), launches
+
+
+def hidden_copy(step: Step, rival: Step | None) -> Iterator[Finding]:
+    """Find copies that the rival does without. The same copies, made more slowly, do not count."""
+    if all(ours <= theirs for ours, theirs in zip(_copied(step), _copied(rival), strict=True)):
+        return
+    kernels = _copying_kernels(step)
+    ways = [f"{amount(copies.bytes)} {way}" for way, copies in step.copies.items()]
+    ways += [f"the kernel {kernel.name[:NAME_LENGTH]}" for kernel in kernels[:MOST_NAMED]]
+    text = f"{step.name if step.raced else 'The step'} spends {duration(copying_us(step))} on copies "
+    text += f"({', '.join(ways)})"
+    text += f", and {rival.name} {duration(copying_us(rival))}." if rival else "."
+    names = {kernel.name for kernel in kernels}
+    operations = tuple(
+        operation
+        for operation in step.operations
+        if operation.kernels and all(name in names or name.startswith("Memcpy") for name in operation.kernels)
+    )
+    us = copying_us(step) - step.overlapped_copy_us - (copying_us(rival) if rival else 0)
+    where = operations[0].where if operations else ""
+    yield Finding(kinds.COPY, text, us, where, "Work on the data where it lies.", operations)
+
+
+def more_passes(step: Step, rival: Step | None) -> Iterator[Finding]:
+    """Find launches beyond the rival's. The longest launches are taken to do the work that both do."""
+    if not (rival and step.kernel_launches > rival.kernel_launches > 0):
+        return
+    if step.kernel_us <= SHORT_KERNEL_US * step.kernel_launches:
+        return
+    needed_us, left = 0.0, rival.kernel_launches
+    for kernel in sorted(step.kernels, key=lambda kernel: -kernel.us / kernel.count):
+        needed_us += kernel.us * min(1, left / kernel.count)
+        left = max(0, left - kernel.count)
+    text = f"{step.name} makes {step.kernel_launches:,} passes where {rival.name} makes {rival.kernel_launches:,}."
+    yield Finding(kinds.MORE_PASSES, text, step.kernel_us - needed_us, "", "Fuse them, as torch.compile does.")

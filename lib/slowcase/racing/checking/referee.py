@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from slowcase.errors import UsageError
-from slowcase.model.measurements import UNCHECKED
 from slowcase.racing.checking import accuracy, poisoning, shortcuts
 from slowcase.racing.checking.standard import UNSTEADY, Standard
 from slowcase.racing.contender import Contender
@@ -27,7 +26,7 @@ def _fingerprint(answer: Answer) -> list[torch.Tensor]:
 def call_unchecked(contenders: Sequence[Contender], stage: Stage, clock: Clock) -> None:
     """In place of the checks: learn what must be put back after a call."""
     for contender in contenders:
-        contender.entry.notes.append(UNCHECKED)
+        contender.entry.is_checked = False
         for _ in range(2):
             clock.wall(contender, stage.reset)
             stage.notice_changes()

@@ -1,4 +1,4 @@
-"""Race two unchanged programs. The result is plain data, which results/versus.py judges and shows."""
+"""Race two unchanged commands. results/versus.py judges the outcome, and shows it."""
 
 import platform
 import re
@@ -6,21 +6,23 @@ import statistics
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from functools import partial
-from typing import Any
+from dataclasses import replace
 
 from tqdm import tqdm
 
 from slowcase.errors import MissingTool, UsageError
-from slowcase.explaining import facts
+from slowcase.explaining.pairs import MOST_PAIRS
 from slowcase.gpu import cards, injection
+from slowcase.markup import plain
 from slowcase.model.measurements import Machine
+from slowcase.model.outcomes import (
+    AFTER_START_UP, GPU_TIME, KERNEL_TIME, START_UP, WALL, CommandRace, CommandRuns, KernelSamples,
+)
 from slowcase.model.trace import Activity, Trace, busy_time
 from slowcase.racing.commands import MOST_OUTPUT, Command, Failed, Run, program_of
-from slowcase.reading.quotes import plain
-from slowcase.results import versus
-from slowcase.results.versus import AFTER, GPU, KERNELS, SIDES, START_UP, WALL
+from slowcase.results.versus import SIDES, differ_in
+from slowcase.tracing.places import Places
+from slowcase.tracing.summary import summarize
 
 LEAST_RUNS = 6  # with fewer, a median has no 95% interval
 WALL_ONLY = "Only the wall clock was timed, since {}."
@@ -30,7 +32,9 @@ class Runner:
     """One command, and what its runs gave."""
 
     def __init__(self, name: str, command: Command, compared: re.Pattern[str] | None) -> None:
-        self.name, self.command, self._compared = name, command, compared
+        self.name = name
+        self.command = command
+        self._compared = compared  # matches the lines of its output that are its answer
         self.times: dict[str, list[int]] = {}
         self.kernels: list[dict[str, tuple[int, int]]] = []  # of each traced run: launches and nanoseconds
         self.answer: list[str] | None = None
@@ -58,6 +62,7 @@ class Runner:
         self.answer = lines
 
     def run(self, is_traced: bool) -> Run:
+        """Run it once, and check its output."""
         try:
             run = self.command.traced() if is_traced else self.command.run()
         except Failed:
@@ -65,22 +70,24 @@ class Runner:
             raise
         self._check(run.output)
         if run.left_processes:
-            self.notes[
-                f"{self.name} left processes running, which were stopped. Their work is not timed."
-            ] = None
+            note = f"{self.name} left processes running, which were stopped. Their work is not timed."
+            self.notes[note] = None
         if run.traced.problem:
             self.lost_records = True
             self.notes[f"{self.name}'s trace is incomplete: {run.traced.problem}."] = None
+        if len({(work.process, work.device) for work in run.traced.trace.activities}) > 1:
+            self.notes[f"{self.name}'s GPU time is that in which any of its processes or GPUs works."] = None
         if is_traced:
             self.last = run
         return run
 
     def sample(self, is_traced: bool) -> None:
+        """Run it once, and keep its times."""
         run = self.run(is_traced)
         if run.traced.problem:
             return
-        for row, ns in (_gpu_times(run) if is_traced else {WALL: run.wall_ns}).items():
-            self.times.setdefault(row, []).append(max(1, ns))
+        for part, ns in (_gpu_times(run) if is_traced else {WALL: run.wall_ns}).items():
+            self.times.setdefault(part, []).append(max(1, ns))
         if is_traced:
             counts, times = Counter[str](), Counter[str]()
             for kernel in _kernels(run.traced.trace):
@@ -103,9 +110,10 @@ def _kernels(trace: Trace) -> list[Activity]:
 def _gpu_times(run: Run) -> dict[str, int]:
     if not (activities := run.traced.trace.activities):
         raise UsageError("A command used the GPU in some of its runs, and not in others.")
-    first, last = min(work.start for work in activities), max(work.end for work in activities)
+    first = min(work.start for work in activities)
+    last = max(work.end for work in activities)
     kernels = busy_time(_kernels(run.traced.trace))
-    return {START_UP: first - run.began_ns, AFTER: last - first, GPU: busy_time(activities), KERNELS: kernels}
+    return {START_UP: first - run.began_ns, AFTER_START_UP: last - first, GPU_TIME: busy_time(activities), KERNEL_TIME: kernels}
 
 
 def _why_untraced() -> str:
@@ -135,7 +143,7 @@ def _take_turns(runners: Sequence[Runner], rounds: int, untraced: str) -> str:
     """Sample both, in an order that alternates. Returns why only the wall clock counts, if so."""
     for number in tqdm(range(rounds), unit="round", delay=5, leave=False, file=sys.stderr):
         for is_traced in (False,) if untraced else (False, True):
-            for runner in runners[:: -1 if number % 2 else 1]:
+            for runner in reversed(runners) if number % 2 else runners:
                 runner.sample(is_traced)
         untraced = untraced or _why_incomplete(runners)
     if untraced:
@@ -144,30 +152,46 @@ def _take_turns(runners: Sequence[Runner], rounds: int, untraced: str) -> str:
     return untraced
 
 
-def _evidence(runners: Sequence[Runner], look_inside: bool) -> dict[str, Any]:
+def _kernel_samples(runner: Runner) -> dict[str, KernelSamples]:
+    samples = {}
+    for name in dict.fromkeys(name for run in runner.kernels for name in run):
+        runs = [run.get(name, (0, 1)) for run in runner.kernels]
+        samples[name] = KernelSamples(statistics.median_high(count for count, _ in runs), [ns for _, ns in runs])
+    return samples
+
+
+def _add_steps(race: CommandRace, runners: Sequence[Runner]) -> None:
+    """Give each side the step of its last traced run, and look inside the kernels if their times differ."""
     traces = [runner.last.traced.trace for runner in runners]
-    copies = [Counter((a.name, a.bytes) for a in trace.activities if a.kind != "kernel") for trace in traces]
-    profiles, are_alike = [], copies[0] == copies[1]  # then they hold only noise
-    for runner, trace in zip(runners, traces, strict=True):
-        trace = replace(trace, activities=_kernels(trace) if are_alike else trace.activities).after_start_up()
-        inspect = partial(
-            runner.command.look_inside, arch=str(runner.last.traced.card and runner.last.traced.card.arch)
-        )
-        profiles.append(facts.from_trace(trace, inspect) if look_inside else facts.from_trace(trace))
-    return {
-        "profiles": profiles,
-        "limits": runners[0].last.traced.limits,
-        "row": KERNELS if are_alike else GPU,
-    }
+    copies = [Counter((work.name, work.bytes) for work in trace.activities if work.kind != "kernel") for trace in traces]
+    if copies[0] == copies[1]:  # then their times hold only noise
+        race.explained_part = KERNEL_TIME
+        traces = [replace(trace, activities=_kernels(trace)) for trace in traces]
+    for side, runner, trace in zip(race.sides, runners, traces, strict=True):
+        step = summarize(trace.after_start_up(), Places(), wall_ns=statistics.median(side.times[AFTER_START_UP]))
+        side.step = replace(step, limits=runner.last.traced.limits, timeline=[], totals=[])
+        if differ_in(race.sides, KERNEL_TIME):
+            runner.command.look_inside(step.kernels[:MOST_PAIRS], str(race.machine.arch))
 
 
-def _kernel_samples(runner: Runner) -> dict[str, dict[str, Any]]:
-    names = dict.fromkeys(name for run in runner.kernels for name in run)
-    samples = {name: [run.get(name, (0, 1)) for run in runner.kernels] for name in names}
-    return {
-        name: {"launches": statistics.median_high(count for count, _ in runs), "ns": [ns for _, ns in runs]}
-        for name, runs in samples.items()
-    }
+def _run_both(race: CommandRace, runners: Sequence[Runner], rounds: int, compares: bool) -> None:
+    """Fill in the race. Raises Failed if a run does."""
+    a, b = runners
+    untraced = _warm_up(runners)
+    if compares and not a.answer:
+        raise UsageError("--same-output has nothing to compare: no line of A's output matches.")
+    if a.answer != b.answer:
+        print(f"The outputs differ: {_difference(a.answer or [], b.answer or [])}", file=sys.stderr)
+        race.status, race.reason = "wrong", "has another output"
+        return
+    untraced = _take_turns(runners, rounds, untraced)
+    for side, runner in zip(race.sides, runners, strict=True):
+        side.times, side.kernels = runner.times, _kernel_samples(runner)
+    if untraced:
+        race.notes.append(WALL_ONLY.format(untraced))
+    else:
+        race.machine = a.last.traced.card or race.machine
+        _add_steps(race, runners)
 
 
 def measure(
@@ -176,7 +200,7 @@ def measure(
     timeout: float = 600,
     same_output: str | None = None,
     titles: Sequence[str] | None = None,
-) -> Any:
+) -> CommandRace:
     """Race two shell lines. Raises if the first fails, which leaves nothing to hold the second against.
 
     The result may be saved and passed on. So it calls the commands by their `titles`, or else by their
@@ -185,39 +209,19 @@ def measure(
     if not all(map(str.strip, lines)):
         raise UsageError("A command is empty.")
     compared = None if same_output is None else re.compile(same_output)
-    a, b = runners = [
-        Runner(name, Command(line, timeout), compared) for name, line in zip(SIDES, lines, strict=True)
-    ]
-    machine = Machine(f"{platform.machine()} CPU", {})
-    found: dict[str, Any] = {
-        "commands": list(map(plain, titles or [program_of(line).name for line in lines])),
-        "status": "ok",
-        "reason": "",
-        "evidence": None,
-    }
+    a, b = (Runner(name, Command(line, timeout), compared) for name, line in zip(SIDES, lines, strict=True))
+    first, second = (CommandRuns(plain(title)) for title in titles or [program_of(line).name for line in lines])
+    race = CommandRace((first, second), Machine(f"{platform.machine()} CPU", {}))
     try:
-        untraced = _warm_up(runners)
-        if compared and not a.answer:
-            raise UsageError("--same-output has nothing to compare: no line of A's output matches.")
-        if a.answer == b.answer:
-            untraced = _take_turns(runners, runs, untraced)
-        else:
-            print(f"The outputs differ: {_difference(a.answer or [], b.answer or [])}", file=sys.stderr)
-            found |= {"status": "wrong", "reason": "has another output"}
+        _run_both(race, (a, b), runs, compares=compared is not None)
     except Failed as error:
         if a.has_failed:
             raise UsageError(f"A {error}") from None
         if error.last_words:
             print(f"B {error}", file=sys.stderr)
-        found, untraced = found | {"status": "failed", "reason": error.how}, ""
-    notes = [WALL_ONLY.format(untraced)] if untraced else []
-    is_whole = found["status"] == "ok"
-    found["times"] = [runner.times if is_whole else {} for runner in runners]
-    found["kernels"] = [_kernel_samples(runner) if is_whole else {} for runner in runners]
-    if is_whole and not untraced:
-        machine = a.last.traced.card or machine
-        found["evidence"] = _evidence(runners, look_inside=versus.differ_in(found["times"], KERNELS))
-    checked = (
-        "Their outputs are the same." if compared else "Their answers were not checked: see --same-output."
-    )
-    return found | {"machine": asdict(machine), "notes": [*notes, *a.notes, *b.notes, *[checked] * is_whole]}
+        race.status, race.reason = "failed", error.how
+    race.notes += [*a.notes, *b.notes]
+    if race.status == "ok":
+        unchecked = "Their answers were not checked: see --same-output."
+        race.notes.append("Their outputs are the same." if compared else unchecked)
+    return race

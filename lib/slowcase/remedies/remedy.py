@@ -1,0 +1,100 @@
+"""What a remedy is, and the registry through which any package offers one."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from importlib import metadata
+from typing import Any
+
+from slowcase.errors import UsageError, first_line
+from slowcase.explaining.finding import Finding
+
+ENTRY_POINTS = "slowcase.remedies"
+Function = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What a remedy is told about the step that has been profiled."""
+
+    on_gpu: bool
+    operators: set[str]  # such as "aten::cat"
+    families: set[str]  # of those operators, such as "matmul"
+    precisions: set[str]  # of its matmuls and convolutions, such as "float32"
+    kinds: set[str]  # of its findings
+    models: Mapping[str, Any] = field(default_factory=dict)  # its modules, by the names that lines may use
+    device: int | None = None  # its GPU, if that is not the current one
+    is_combined: bool = False  # whether other remedies are applied before this one
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A change that `verify` checks and races. Its lines are both what runs and what the user pastes.
+
+    Args:
+        name: What the table calls it.
+        lines: Python that runs once, after the step is defined. It sees `torch`, the function `step` and the
+            step's models, and may rebind `step`. Of what else it changes, only those models and torch's flags
+            are put back. It may also be a function that returns the lines for a `Situation`.
+        applies: Says whether it is worth trying in a `Situation`.
+        addresses: Says whether it would win a `Finding`'s time. That gives its predicted speed-up.
+        lowers_precision: If so, it is listed apart, with its error in place of a check.
+        group: A combination takes only the best remedy of each group.
+        order: A combination applies its remedies from the lowest order to the highest.
+        steps_taken: How many steps the lines themselves run.
+    """
+
+    name: str
+    lines: str | Callable[[Situation], str] = ""
+    applies: Callable[[Situation], bool] = lambda situation: True
+    addresses: Callable[[Finding], bool] | None = None
+    lowers_precision: bool = False
+    group: str = ""
+    order: int = 0
+    steps_taken: int = 0
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name.strip()):
+            raise UsageError(f"A remedy needs a name, not {self.name!r}.")
+        if not (isinstance(self.lines, str) or callable(self.lines)) or not callable(self.applies):
+            raise UsageError(f"The remedy {self.name!r} needs text or a function as lines, and a function as applies.")
+
+    def register(self) -> "Remedy":
+        """Have every `verify` in this process try it where it applies. It replaces one of the same name."""
+        _registered[self.name] = self
+        return self
+
+    def written_for(self, situation: Situation) -> "Remedy":
+        """Return it with its lines as text."""
+        return replace(self, lines=self.lines(situation)) if callable(self.lines) else self
+
+    def applied(self, step: Function, models: Mapping[str, Any]) -> Function:
+        """Run the lines as the user would after defining the step, and return the new step."""
+        import torch
+
+        variables: dict[str, Any] = {**models, "torch": torch, "step": step}
+        exec(compile(str(self.lines), f"<{self.name}>", "exec"), variables)
+        remedied: Function = variables["step"]
+        return remedied
+
+
+_registered: dict[str, Remedy] = {}
+
+
+def _loaded(entry_point: metadata.EntryPoint) -> Remedy:
+    """Load a Remedy, or a dict of its arguments, which spares a package the import of slowcase."""
+    offer = entry_point.load()
+    return offer if isinstance(offer, Remedy) else Remedy(**offer)
+
+
+def offered(built_in: Collection[Remedy]) -> tuple[dict[str, Remedy], dict[str, str]]:
+    """Return all the remedies by name, and for each entry point that cannot be loaded, the reason."""
+    remedies = {remedy.name: remedy for remedy in built_in}
+    failures = {}
+    for entry_point in metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            remedy = _loaded(entry_point)
+        except Exception as error:  # another package's fault must not stop the other remedies
+            failures[entry_point.name] = f"its entry point cannot be loaded: {first_line(error)}"
+        else:
+            remedies[remedy.name] = remedy
+    return remedies | _registered, failures

@@ -1,4 +1,4 @@
-"""What a column's name and cells say of it."""
+"""Tell from a column's name and cells what it holds: a size, a time, a ratio, a statistic or text."""
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
@@ -37,44 +37,52 @@ NO_SPEED = (
     r"|vram|((train|val|test) )?loss|((peak|max|gpu) )?mem(ory)?( used| usage)?"
 )
 SHARE = re.compile(r"[+-]?[\d.,]+ ?[%x×]")
-TIME, RATE = "time|latency|runtime|duration|elapsed", "throughput|bandwidth|bw|perf|performance|speed"
+TIME = "time|latency|runtime|duration|elapsed"
+RATE = "throughput|bandwidth|bw|perf|performance|speed"
 # The most typical first. A column that names none is taken to be typical.
 STATISTICS = ("median", "med", "p50", "mean", "avg", "average", "", "min", "best", "max", "low", "high")
 
 
 @dataclass(eq=False)
 class Column:
+    """One column of a table whose format is not known. Columns compare by identity."""
+
     header: str
     cells: list[str]
 
     @cached_property
     def figures(self) -> list[tuple[str, units.Unit | None]]:
+        """The number and the unit of each cell that holds a figure."""
         return list(filter(None, map(units.in_cell, self.cells)))
 
     @cached_property
     def unit(self) -> units.Unit | None:
+        """The unit in the header, or else the first one in a cell."""
         return units.in_name(self.header)[1] or next((unit for _, unit in self.figures if unit), None)
 
     @cached_property
     def has_unit_in_header(self) -> bool:
+        """Whether the header names the unit, so that the cells need not."""
         return units.in_name(self.header)[1] is not None
 
     @cached_property
     def name(self) -> str:
-        """Without a unit in brackets."""
+        """The header, without a unit in brackets."""
         bare = units.in_name(self.header)[0] if units.IN_BRACKETS.search(self.header) else ""
         return bare or self.header
 
     @cached_property
     def words(self) -> list[str]:
+        """The header's words in lower case, without the unit."""
         return re.findall(r"[^\W_]+", units.in_name(self.header)[0].lower())
 
     def reads(self, pattern: str) -> bool:
+        """Say whether the pattern matches all the header's words, with one space between them."""
         return bool(re.fullmatch(pattern, " ".join(self.words)))
 
     @cached_property
     def subject(self) -> tuple[str, str]:
-        """What it measures, without words such as "time"; and the statistic, if it names one."""
+        """What the column measures, without words such as "time", and the statistic, if it names one."""
         words = [word for word in self.words if not re.fullmatch(f"{TIME}|{RATE}", word)]
         for end in (-1, 0) if words else ():
             if words[end] in STATISTICS or re.fullmatch(r"[pq]\d\d+|total", words[end]):
@@ -84,6 +92,7 @@ class Column:
 
     @cached_property
     def is_text(self) -> bool:
+        """Whether the cells are names, remarks or lists of sizes, rather than figures."""
         absent = {cell.lower() for cell in self.cells if pasted.is_absent(cell)}
         present = sum(not pasted.is_absent(cell) for cell in self.cells)
         if not present:
@@ -93,27 +102,35 @@ class Column:
 
     @cached_property
     def is_whole(self) -> bool:
+        """Whether the column has figures, and all of them are whole numbers."""
         whole = r"[+-]?\d+([,' ]\d{3})*([.,]0+)?"
         return bool(self.figures) and all(re.fullmatch(whole, number) for number, _ in self.figures)
 
     @property
     def is_measured(self) -> bool:
+        """Whether the unit is one of time, of arithmetic throughput or of bandwidth."""
         return self.unit not in (None, units.OTHER, units.COUNTED)
 
     @property
     def is_parameter(self) -> bool:
+        """Whether the column looks like a setting: a size in whole numbers, or a fraction such as dropout."""
         is_size = self.reads(SIZE) or re.fullmatch(r"[B-Z]|[A-Z]+_[A-Z]+", self.header)
         return bool(is_size and self.is_whole) or self.reads(FRACTION)
 
     def is_among(self, names: Sequence[str] | None) -> bool:
+        """Say whether `names` has this column's header, with or without its unit."""
         return bool({self.header, self.name} & set(names or ()))
 
     def why_no_result(self, names: set[str]) -> str | None:
-        """Beside a unit of time, a name such as "relative attention" is a kernel's."""
+        """Return why the column is no contender's result, or None if it may be one.
+
+        `names` are those of the table's columns, in lower case, by which "mine/torch" is known as a ratio.
+        """
         if self.reads(SPREAD) or re.search("±|σ", self.header):
             return "a statistic"
         if self.reads(SPEEDUP):
             return "a ratio"
+        # Beside a unit of time, a name such as "relative attention" is a kernel's.
         if self.is_measured or self.is_text:
             return None
         sides = {side.strip().lower() for side in self.header.split("/")}
@@ -128,7 +145,10 @@ class Column:
 def telling_apart(
     known: Sequence[Sequence[Hashable]], others: Mapping[Name, Sequence[Hashable]]
 ) -> list[Name]:
-    """Those of the other columns, in turn, that differ between rows which are alike so far."""
+    """Return the names of those `others` that, in turn, differ between rows which are alike so far.
+
+    `known` and the values of `others` are columns, with a cell for each row.
+    """
     keys: list[Hashable] = list(zip(*known, strict=True))
     needed = []
     for name, cells in others.items():

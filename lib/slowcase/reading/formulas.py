@@ -1,4 +1,4 @@
-"""Arithmetic over a table's columns. It is parsed, and never run as Python."""
+"""Evaluate arithmetic over a table's columns. It is parsed, and never run as Python."""
 
 import ast
 import math
@@ -19,6 +19,8 @@ OPERATORS: dict[type[ast.AST], Callable[[float, float], float]] = {
 
 
 class Formula:
+    """A formula from the user, such as 2*M*N*K, that gives the work of each row."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         if len(text) > MAX_LENGTH:
@@ -29,6 +31,7 @@ class Formula:
             raise UsageError(f"the formula {text!r} does not parse; write it as in 2*M*N*K") from None
 
     def __call__(self, values: Mapping[str, Any]) -> float:
+        """Return the formula's value for one row, or raise a UsageError unless it is positive and finite."""
         try:
             result = self._evaluate(self._tree, values)
         except UsageError:

@@ -1,4 +1,4 @@
-"""cutlass_profiler, hipblaslt-bench and rocblas-bench: a problem's arguments, and then its time."""
+"""Read cutlass_profiler, hipblaslt-bench and rocblas-bench: a problem's arguments, and then its time."""
 
 import re
 from collections.abc import Sequence
@@ -25,14 +25,17 @@ NO_ARGUMENT = r"Problem|Provider|Operation(Kind)?|Disposition|Status|Bytes|Flops
 
 
 def _with_axes(quotes: Sequence[Quote]) -> Contents:
-    """Of the many arguments, the sizes and those that tell two rows apart. Constant ones are settings."""
+    """Of the many arguments, keep as axes the sizes and those that tell two rows apart.
+
+    Other arguments that never change become settings.
+    """
     names = dict.fromkeys(name for quote in quotes for name in quote.values)
     cells = {name: [quote.values.get(name) for quote in quotes] for name in names}
     axes = [name for name in names if re.fullmatch(ALWAYS_AXES, name)]
     known: list[list[Any]] = [[quote.contender for quote in quotes], *(cells[name] for name in axes)]
     axes += telling_apart(known, cells)
     settings = {
-        name: str(found[0]) for name, found in cells.items() if name not in axes and len(set(found)) == 1
+        name: str(column[0]) for name, column in cells.items() if name not in axes and len(set(column)) == 1
     }
     for quote in quotes:
         quote.values = {name: value for name, value in quote.values.items() if name in axes}
@@ -52,20 +55,29 @@ def _cutlass_quote(row: dict[str, str], arguments: Sequence[str], number: tables
 
 
 def _cutlass_report(text: Text) -> list[Quote]:
-    blocks: list[tuple[dict[str, str], dict[str, str]]] = []
+    """Read what cutlass_profiler prints, which is a block of "name: value" lines for each result."""
+    blocks: list[tuple[dict[str, str], dict[str, str]]] = []  # each has its fields and its arguments
     for line in text.lines:
         name, _, value = line.strip().partition(": ")
         if name == "Provider" or (name == "Operation" and not blocks):  # an excerpt may start late
             blocks.append(({}, {}))
-        if blocks and name in CUTLASS_FIELDS:
-            blocks[-1][0][name.capitalize()] = re.sub(r" +(ms|flops|bytes)$", "", value.strip())
-        elif blocks and (name == "Arguments" or name.startswith("--")):
-            blocks[-1][1].update(re.findall(r"--(\w+)=(\S+)", line))
+        if not blocks:
+            continue
+        fields, arguments = blocks[-1]
+        if name in CUTLASS_FIELDS:
+            fields[name.capitalize()] = re.sub(r" +(ms|flops|bytes)$", "", value.strip())
+        elif name == "Arguments" or name.startswith("--"):
+            arguments.update(re.findall(r"--(\w+)=(\S+)", line))
     number = tables.Numbers([], ",")
-    return [_cutlass_quote(given | row, list(given), number) for row, given in blocks if "Operation" in row]
+    return [
+        _cutlass_quote(arguments | fields, list(arguments), number)
+        for fields, arguments in blocks
+        if "Operation" in fields
+    ]
 
 
 def from_cutlass(text: Text) -> Contents | None:
+    """Read cutlass_profiler's CSV or its printed report, or return None if the text is neither."""
     quotes = []
     for table in tables.find(text, "Problem", "Operation", "Disposition", "Runtime"):
         arguments = [name for name in table.header if not re.fullmatch(NO_ARGUMENT, name)]
@@ -75,23 +87,32 @@ def from_cutlass(text: Text) -> Contents | None:
 
 
 def _solution(text: Text, table: Table) -> str:
-    """hipblaslt-bench numbers each solution that it tries, and repeats the best under "Winner:"."""
+    """Return the number of a table's solution, such as "[3]", or an empty string.
+
+    hipblaslt-bench numbers each solution that it tries, and repeats the best under "Winner:".
+    """
     numbered = re.match(r"\[\d+\]", table.header[0])
     is_winner = any("Winner" in line for line in text.lines[max(0, table.line - 2) : table.line + 1])
     return numbered[0] if numbered and not is_winner else ""
 
 
 def from_rocm(text: Text) -> Contents | None:
-    found, quotes = tables.find(text, RATE, "us"), []
-    solutions = [_solution(text, table) for table in found]
+    """Read the tables of hipblaslt-bench or rocblas-bench, or return None if the text has none."""
+    bench_tables = tables.find(text, RATE, "us")
+    solutions = [_solution(text, table) for table in bench_tables]
     are_several = bool(set(solutions) - {"", "[0]"})
-    for table, solution in zip(found, solutions, strict=True):
+    quotes = []
+    for table, solution in zip(bench_tables, solutions, strict=True):
         table.header[0] = table.header[0].rpartition(":")[2].strip()
-        rate, arguments = table.column(RATE), table.header[: table.header.index(table.column(FIRST_RESULT))]
-        name = f"{rate.partition('-')[0]} {solution if are_several else ''}".strip()
+        rate = table.column(RATE)
+        arguments = table.header[: table.header.index(table.column(FIRST_RESULT))]
+        library = rate.partition("-")[0]
+        name = f"{library} {solution}" if are_several and solution else library
         for row in table.records():
             entry = timed(table.number(row["us"]), tflops=table.number(row[rate]) / 1e3)
             if "failed" in (row.get("atol"), row.get("rtol")):
-                entry.status, entry.reason = "wrong", "it failed hipblaslt-bench's check"
-            quotes.append(Quote(name, {a: axis_value(table.number.value(row[a])) for a in arguments}, entry))
+                entry.status = "wrong"
+                entry.reason = "it failed hipblaslt-bench's check"
+            values = {argument: axis_value(table.number.value(row[argument])) for argument in arguments}
+            quotes.append(Quote(name, values, entry))
     return _with_axes(quotes) if quotes else None

@@ -1,4 +1,4 @@
-"""Tables of any columns, such as Triton's perf_report: a row for each case, a column for each contender."""
+"""Read any table, such as Triton's perf_report, with a row for each case and a column for each contender."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -24,14 +24,14 @@ NO_TIMES = {
 TOTAL = re.compile(
     r"((grand |sub)?totals?|overall|average|avg\.?|geo(metric)?[ .]*mean)( \(.*\))?:?", re.IGNORECASE
 )
-TOTAL_OF_NUMBERS = re.compile(
-    r"sum|mean|median|min|max|all", re.IGNORECASE
-)  # among words, these are operations
+# These label a total only among numbers. Among words, they are the names of operations.
+TOTAL_OF_NUMBERS = re.compile(r"sum|mean|median|min|max|all", re.IGNORECASE)
+MATMUL_SIDES = ("M", "N", "K")
 BATCH = r"b|bs|batch|batch_?(size|count)"
 
 
 def _columns(table: Table) -> list[Column]:
-    """Without pandas's index."""
+    """Return the table's columns, without pandas's index and without those that are wholly empty."""
     if len(table.header) > MAX_COLUMNS:
         raise UsageError(f"the table at line {table.line + 1} has more than {MAX_COLUMNS} columns")
     for row in table.rows:
@@ -47,7 +47,9 @@ def _columns(table: Table) -> list[Column]:
     return [column for column in kept if column.header or any(column.cells)]
 
 
-def _without_totals(table: Table, notes: list[str]) -> None:
+def _drop_totals(table: Table, notes: list[str]) -> None:
+    """Remove the rows that sum up others, and add a note that names them."""
+
     def label(row: Sequence[str]) -> str:
         return next((cell for cell in row if cell), "")
 
@@ -56,7 +58,8 @@ def _without_totals(table: Table, notes: list[str]) -> None:
     def is_total(row: Sequence[str]) -> bool:
         return bool(TOTAL.fullmatch(label(row)) or (among_numbers and TOTAL_OF_NUMBERS.fullmatch(label(row))))
 
-    if (totals := [label(row) for row in table.rows if is_total(row)]) and len(totals) < len(table.rows):
+    totals = [label(row) for row in table.rows if is_total(row)]
+    if 0 < len(totals) < len(table.rows):
         notes.append(f"Rows left out, as they sum up others: {', '.join(dict.fromkeys(totals))}.")
         table.rows = [row for row in table.rows if not is_total(row)]
 
@@ -65,19 +68,26 @@ def _entry(
     cell: str,
     column: Column,
     number: Numbers,
-    unit: units.Unit | None,
+    row_unit: units.Unit | None,
     flops: float | None,
     moved: float | None,
 ) -> QuotedEntry:
+    """Read one cell of a contender. A rate gives a time too, if the row's `flops` or bytes `moved` are known.
+
+    `row_unit` applies where neither the cell nor its column has a unit.
+    """
     if pasted.is_absent(cell):
         reason = f"the table says {cell}" if any(map(str.isalpha, cell)) else "it has no figure"
         return QuotedEntry("failed" if pasted.FAILED.fullmatch(cell) else "skipped", reason)
-    if not (figure := units.in_cell(cell)):
+    figure = units.in_cell(cell)
+    if not figure:
         raise UsageError(f"{cell[:40]!r}, in the column {column.header!r}, should be a number")
-    amount, unit = number(figure[0]), figure[1] or column.unit or unit
-    if figure[1] in (units.OTHER, units.COUNTED) and column.is_measured:
+    digits, cell_unit = figure
+    amount = number(digits)
+    unit = cell_unit or column.unit or row_unit
+    if cell_unit in (units.OTHER, units.COUNTED) and column.is_measured:
         raise UsageError(f"{cell!r} does not have the unit of its column, {column.header!r}")
-    if not figure[1] and column.unit and not column.has_unit_in_header and amount:
+    if not cell_unit and column.unit and not column.has_unit_in_header and amount:
         raise UsageError(f"{cell!r}, in the column {column.header!r}, lacks the unit that other cells have")
     if not unit or unit in (units.OTHER, units.COUNTED):
         return QuotedEntry(value=amount, is_rate=unit == units.COUNTED)
@@ -87,20 +97,22 @@ def _entry(
         return timed(amount * unit.size)
     if amount < 0:
         raise UsageError(f"{amount} cannot be a rate")
-    rate, work = (
-        amount * unit.size,
-        (flops and flops / 1e6) if unit.kind == "tflops" else (moved and moved / 1e3),
-    )
-    return timed(*[work / rate] if work else [], **{unit.kind: rate})
+    rate = amount * unit.size
+    # The work is scaled so that, over the rate, it gives microseconds.
+    work = (flops or 0) / 1e6 if unit.kind == "tflops" else (moved or 0) / 1e3
+    times_us = [work / rate] if work else []
+    return timed(*times_us, **{unit.kind: rate})
 
 
-def _product(axes: Sequence[Column]) -> Formula | None:
-    sides = [axis.header for axis in axes if axis.header.upper() in ("M", "N", "K")]
+def _matmul_flops(axes: Sequence[Column]) -> Formula | None:
+    """Return the formula for a matmul's work, if the axes are named as a matmul's sides."""
+    sides = [axis.header for axis in axes if axis.header.upper() in MATMUL_SIDES]
     batch = [axis.header for axis in axes if re.fullmatch(BATCH, axis.header.lower())]
-    return Formula("*".join(["2", *batch, *sides])) if len(sides) == 3 else None
+    return Formula("*".join(["2", *batch, *sides])) if len(sides) == len(MATMUL_SIDES) else None
 
 
 def _filled_down(rows: Sequence[Sequence[str]], everywhere: bool) -> list[tuple[str, ...]]:
+    """Fill blank cells from the row above: all of them if `everywhere`, else those that start a row."""
     filled = [tuple(rows[0])]
     for row in rows[1:]:
         end = len(row) if everywhere else next((at for at, cell in enumerate(row) if cell), 0)
@@ -109,10 +121,14 @@ def _filled_down(rows: Sequence[Sequence[str]], everywhere: bool) -> list[tuple[
 
 
 def _cases(axes: Sequence[Column], number: Numbers, count: int) -> Iterator[dict[str, Any]]:
-    """A blank repeats the cell above it if it starts its row, or if that tells more rows apart."""
+    """Yield the values of the axes for each of `count` rows.
+
+    A blank repeats the cell above it if it starts its row, or if that tells more rows apart.
+    """
     names = numbered([axis.header or "row" for axis in axes])
     rows = [[axis.cells[index] for axis in axes] for index in range(count)]
-    for row in max(_filled_down(rows, False), _filled_down(rows, True), key=lambda each: len(set(each))):
+    fillings = _filled_down(rows, everywhere=False), _filled_down(rows, everywhere=True)
+    for row in max(fillings, key=lambda filled: len(set(filled))):
         values = (cell if axis.is_text else number.value(cell) for axis, cell in zip(axes, row, strict=True))
         yield dict(zip(names, map(axis_value, values), strict=True))
 
@@ -131,42 +147,45 @@ def _watched(roles: Roles) -> dict[Column, Literal["higher", "lower", "unknown"]
 
 
 def _figure_in(cell: str, number: Numbers, unit: units.Unit | None = None) -> float | None:
+    """Return a cell's figure, scaled by its own unit or else by `unit`, or None if it has no figure."""
     figure = units.in_cell(cell)
-    return number(figure[0]) * (figure[1] or unit or units.OTHER).size if figure else None
+    if not figure:
+        return None
+    digits, cell_unit = figure
+    return number(digits) * (cell_unit or unit or units.OTHER).size
 
 
 def _quotes(
     table: Table, roles: Roles, hints: Hints, labels: dict[str, str], notes: list[str]
 ) -> list[Quote]:
+    """Return a quote for each row and contender. `labels` are more axes, whose values all rows share."""
     for column in roles.contenders:
         if hints.unit and column.has_unit_in_header and column.unit != hints.unit:
             raise UsageError(f"the column {column.header!r} has its own unit, which is not that of --unit")
-    numeric = [*roles.contenders, *(other for other in (*roles.axes, *roles.left_out) if not other.is_text)]
-    unit_column = next(
-        (other for other in (*roles.axes, *roles.left_out) if other.reads("(.* )?units?")), None
-    )
-    number = Numbers(
-        [figure for column in numeric for figure, _ in column.figures], table.delimiter, hints.decimal
-    )
-    product, quotes = None if hints.flops else _product(roles.axes), []
-    if product and any(
-        (column.unit or hints.unit or units.OTHER).kind == "tflops" for column in roles.contenders
-    ):
-        notes.append(f"The work is taken to be {product.text}: pass --flops if it is not.")
-    counts, watched = (
-        next((column for column in roles.left_out if column.reads(LAUNCHES)), None),
-        _watched(roles),
-    )
+    others = [*roles.axes, *roles.left_out]
+    numeric = [*roles.contenders, *(column for column in others if not column.is_text)]
+    figures = [digits for column in numeric for digits, _ in column.figures]
+    number = Numbers(figures, table.delimiter, hints.decimal)
+    unit_column = next((column for column in others if column.reads("(.* )?units?")), None)
+    launch_column = next((column for column in roles.left_out if column.reads(LAUNCHES)), None)
+    watched = _watched(roles)
+
+    work = hints.flops or _matmul_flops(roles.axes)
+    kinds = {(column.unit or hints.unit or units.OTHER).kind for column in roles.contenders}
+    if work and not hints.flops and "tflops" in kinds:
+        notes.append(f"The work is taken to be {work.text}: pass --flops if it is not.")
+
+    quotes = []
     for index, values in enumerate(_cases(roles.axes, number, len(table.rows))):
-        flops, moved = (
-            formula(values) if formula else None for formula in (hints.flops or product, hints.bytes)
-        )
+        flops = work(values) if work else None
+        moved = hints.bytes(values) if hints.bytes else None
         unit = units.UNITS.get(unit_column.cells[index].lower(), units.OTHER) if unit_column else hints.unit
-        launches = _figure_in(counts.cells[index], number) if counts else None
+        launches = _figure_in(launch_column.cells[index], number) if launch_column else None
         for column, name in roles.contenders.items():
             entry = _entry(column.cells[index], column, number, unit, flops, moved)
             entry.launches = None if launches is None else int(launches)
             quotes.append(Quote(name, labels | values, entry, flops, moved))
+        # The watched columns are kept once for a row, with its last contender.
         entry.beside = {
             column.header: Beside(figure, is_better)
             for column, is_better in watched.items()
@@ -175,44 +194,69 @@ def _quotes(
     return quotes
 
 
-def from_text(text: Text, hints: Hints) -> Contents | None:
-    notes: list[str] = []
-    found = [(title, table) for title, table in pasted.find(text) if table.rows]
-    for _, table in found:
-        _without_totals(table, notes)
-    columns = [_columns(table) for _, table in found]
-    for name in (*(hints.axes or ()), *(hints.contenders or ())) if found else ():
-        if not any(column.is_among([name]) for each in columns for column in each):
-            raise unknown("column", name, {column.header: None for each in columns for column in each})
+def _check_named_columns(columns: Sequence[Column], hints: Hints) -> None:
+    """Raise a UsageError if the user has named a column that no table has."""
+    for name in (*(hints.axes or ()), *(hints.contenders or ())):
+        if not any(column.is_among([name]) for column in columns):
+            raise unknown("column", name, {column.header: None for column in columns})
+
+
+def _with_results(
+    titled: Sequence[tuple[str, Table]], hints: Hints, notes: list[str]
+) -> list[tuple[str, Table, Roles]]:
+    """Return the tables that have a contender, each with its title and the roles of its columns.
+
+    Each other table gets a note. If none is kept though one had figures, raise a UsageError that says why.
+    """
+    columns_by_table = [_columns(table) for _, table in titled]
+    all_columns = [column for columns in columns_by_table for column in columns]
+    _check_named_columns(all_columns, hints)
     # Beside tables with units, one without is of something else, such as the machine.
-    needs_units = not (hints.unit or hints.contenders) and any(
-        c.is_measured for each in columns for c in each
-    )
-    kept, reason = [], ""
-    for (title, table), each in zip(found, columns, strict=True):
-        roles = (
-            assign(each, hints) if any(c.is_measured if needs_units else c.figures for c in each) else Roles()
-        )
+    needs_units = not (hints.unit or hints.contenders) and any(column.is_measured for column in all_columns)
+    kept = []
+    reason = ""
+    for (title, table), columns in zip(titled, columns_by_table, strict=True):
+        may_have_results = any(column.is_measured if needs_units else column.figures for column in columns)
+        roles = assign(columns, hints) if may_have_results else Roles()
         if roles.contenders:
             kept.append((title, table, roles))
-        else:
-            reason = reason or (str(roles) if roles.left_out else "")
-            notes.append(f"The table at line {table.line + 1} is left out, as it gives no time or rate.")
+            continue
+        if roles.left_out and not reason:
+            reason = str(roles)
+        notes.append(f"The table at line {table.line + 1} is left out, as it gives no time or rate.")
+    if reason and not kept:
+        raise UsageError(f"its table has no time or rate. {reason} To take a column, pass --contenders")
+    return kept
+
+
+def _advice(quotes: Sequence[Quote]) -> list[str]:
+    """Return the notes that say which option would give a time to the results that lack one."""
+    untimed = [quote.entry for quote in quotes if not quote.entry.time_ns]
+    return [
+        note
+        for figure, note in NO_TIMES.items()
+        if any(getattr(entry, figure) is not None for entry in untimed)
+    ]
+
+
+def from_text(text: Text, hints: Hints) -> Contents | None:
+    """Read every table of figures in the text, or return None if it has none."""
+    titled = [(title, table) for title, table in pasted.find(text) if table.rows]
+    if not titled:
+        return None
+    notes: list[str] = []
+    for _, table in titled:
+        _drop_totals(table, notes)
+    kept = _with_results(titled, hints, notes)
     if not kept:
-        if reason:
-            raise UsageError(f"its table has no time or rate. {reason} To take a column, pass --contenders")
         return None
     if sum(len(table.rows) * len(roles.contenders) for _, table, roles in kept) > MAX_RESULTS:
         raise UsageError(TOO_MANY)
     quotes = []
-    for label, (_, table, roles) in zip(
-        numbered([title or "table" for title, _, _ in kept]), kept, strict=True
-    ):
-        quotes += _quotes(table, roles, hints, {"table": label} if kept[1:] else {}, notes)
+    titles = numbered([title or "table" for title, _, _ in kept])
+    for title, (_, table, roles) in zip(titles, kept, strict=True):
+        labels = {"table": title} if len(kept) > 1 else {}
+        quotes += _quotes(table, roles, hints, labels, notes)
         notes.append(str(roles))
-    untimed = [quote.entry for quote in quotes if not quote.entry.time_ns]
-    advice = [
-        note for figure, note in NO_TIMES.items() if any(getattr(e, figure) is not None for e in untimed)
-    ]
     unused = hints.unused("unit", "flops", "bytes", "axes", "contenders")
-    return Contents(quotes, notes=[*advice, *dict.fromkeys(notes), *unused])
+    return Contents(quotes, notes=[*_advice(quotes), *dict.fromkeys(notes), *unused])

@@ -1,4 +1,4 @@
-"""Lists of launches: rocprof's kernel traces, and the GPU trace of `nsys stats`."""
+"""Read lists of launches: rocprof's kernel traces, and the GPU trace of `nsys stats`."""
 
 import re
 from collections import defaultdict
@@ -12,13 +12,16 @@ from slowcase.reading.quotes import Contents, Quote, axis_value, timed
 from slowcase.reading.tables import ALIGNED, DELIMITERS, Table, Text
 
 Launch = tuple[str, *tuple[Any, ...], float]  # the kernel, a value for each axis, and microseconds
-START, END, NAME = "Start_Timestamp|BeginNs", "End_Timestamp|EndNs", "Kernel_?Name"
-GRID, BLOCK = "Grid_Size(_[XYZ])?|grd|GRD|Grd[XYZ]", "Workgroup_Size(_[XYZ])?|wgr|WGR|Blk[XYZ]"
+START = "Start_Timestamp|BeginNs"
+END = "End_Timestamp|EndNs"
+NAME = "Kernel_?Name"
+GRID = "Grid_Size(_[XYZ])?|grd|GRD|Grd[XYZ]"
+BLOCK = "Workgroup_Size(_[XYZ])?|wgr|WGR|Blk[XYZ]"
 DURATION = r"Duration ?\(\w+\)"
 
 
 def pooled(launches: Iterable[Launch], axes: Iterable[str] = ("grid", "block")) -> Contents:
-    """Launches of one kernel in one shape are samples of one case."""
+    """Return a quote for each kernel and shape, with the times of its launches as the samples."""
     times = defaultdict(list)
     for launch in launches:
         times[launch[:-1]].append(launch[-1])
@@ -35,7 +38,7 @@ def pooled(launches: Iterable[Launch], axes: Iterable[str] = ("grid", "block")) 
 
 
 def _shaped(table: Table) -> Iterator[tuple[dict[str, str], str, str]]:
-    """Each row, with its grid and block written as ncu writes them."""
+    """Yield each row, with its grid and block written as ncu writes them."""
     sides = [sorted(table.columns(pattern)) for pattern in (GRID, BLOCK)]
     for row in table.records():
         sizes = [[f"{table.number(row[name]):.0f}" for name in names if row[name]] for names in sides]
@@ -44,7 +47,7 @@ def _shaped(table: Table) -> Iterator[tuple[dict[str, str], str, str]]:
 
 
 def _nanoseconds(stamp: str) -> int:
-    """Not through a float, which has too few digits."""
+    """Read a timestamp without going through a float, which has too few digits."""
     digits = re.sub(r"[.,]00?$", "", stamp).translate(str.maketrans("", "", ".,' "))
     if not digits.isdigit():
         raise UsageError(
@@ -54,19 +57,23 @@ def _nanoseconds(stamp: str) -> int:
 
 
 def from_rocprof(text: Text) -> Contents | None:
-    launches, untimed = {}, 0
-    for table in (found := tables.find(text, START, END, NAME)):
+    """Read rocprof's kernel trace, or return None if the text is not one."""
+    traces = tables.find(text, START, END, NAME)
+    if not traces:
+        return None
+    launches = {}
+    untimed = 0
+    for table in traces:
         start_at, end_at, name_at = map(table.column, (START, END, NAME))
         for index, (row, grid, block) in enumerate(_shaped(table)):
-            start, end = _nanoseconds(row[start_at]), _nanoseconds(row[end_at])
+            start = _nanoseconds(row[start_at])
+            end = _nanoseconds(row[end_at])
             if 0 < start <= end:
                 # With counters, a launch has a row for each.
                 key = table.line, row.get("Dispatch_Id", index), start
                 launches[key] = without_descriptor(row[name_at]), grid, block, (end - start) / 1e3
             else:
                 untimed += 1
-    if not found:
-        return None
     if untimed and not launches:
         raise UsageError("it is from rocprof, but its timestamps are not valid: record with --kernel-trace")
     contents = pooled(launches.values())
@@ -76,15 +83,17 @@ def from_rocprof(text: Text) -> Contents | None:
 
 
 def from_nsys(text: Text) -> Contents | None:
-    launches, size = [], ""
-    for table in tables.find(
-        text, DURATION, r"Start ?\(\w+\)", "GrdX", "Name", delimiters=(*DELIMITERS, ALIGNED)
-    ):
-        duration, size = table.column(DURATION), table.column(r"Bytes( ?\(\w+\))?")
-        unit = duration.partition("(")[2][:-1]
+    """Read the GPU trace of `nsys stats`, with its copies, or return None if the text is not one."""
+    traces = tables.find(text, DURATION, r"Start ?\(\w+\)", "GrdX", "Name", delimiters=(*DELIMITERS, ALIGNED))
+    launches = []
+    size_at = ""
+    for table in traces:
+        duration_at = table.column(DURATION)
+        size_at = table.column(r"Bytes( ?\(\w+\))?")
+        unit = duration_at.partition("(")[2][:-1]
         for row, grid, block in _shaped(table):
-            copied = axis_value(table.number(row[size])) if row.get(size) else ""
-            time = units.microseconds(table.number(row[duration]), unit)
+            copied = axis_value(table.number(row[size_at])) if row.get(size_at) else ""
+            time = units.microseconds(table.number(row[duration_at]), unit)
             launches.append((row["Name"], grid, block, copied, time))
-    copied_axis = "_".join(["copied", *re.findall(r"\w+", size.lower())[-1:]])
+    copied_axis = "_".join(["copied", *re.findall(r"\w+", size_at.lower())[-1:]])  # such as copied_mb
     return pooled(launches, ("grid", "block", copied_axis)) if launches else None

@@ -1,4 +1,4 @@
-"""The diagnosis that Nsight Compute's own rules have written into a report."""
+"""Collect the diagnosis that Nsight Compute's own rules have written into a report."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ ESTIMATE = re.compile(r"Est(?:\.|imated)( Local)? Speedup: ([\d.,]+)%")
 
 
 def in_row(row: Mapping[str, str]) -> str | None:
-    """Of the CSV, worded as the text has it."""
+    """Return the advice in a row of the CSV, worded as ncu's text has it, or None if the row has none."""
     if row.get("Rule Type") not in KINDS:
         return None
     local = " Local" if row.get("Estimated Speedup Type") == "local" else ""
@@ -18,25 +18,32 @@ def in_row(row: Mapping[str, str]) -> str | None:
 
 
 def in_lines(lines: Iterable[str]) -> list[str]:
-    """Each is a paragraph that hangs from its tag."""
-    found, margin = list[list[str]](), None
+    """Return the advice in ncu's text, where each piece is a paragraph that hangs from its tag."""
+    paragraphs: list[list[str]] = []
+    margin = None  # the tag's indent, while its paragraph lasts
     for line in lines:
         if tagged := TAGGED.match(line):
-            found.append([tagged[3]])
+            paragraphs.append([tagged[3]])
             margin = len(tagged[1])
         elif margin is not None and line.strip() and not line[: margin + 1].strip():
-            found[-1].append(line)
+            paragraphs[-1].append(line)
         else:
             margin = None
-    return [" ".join(" ".join(paragraph).split()) for paragraph in found]
+    return [" ".join(" ".join(paragraph).split()) for paragraph in paragraphs]
 
 
 def ranked(advice: Sequence[str]) -> list[str]:
-    """By ncu's estimate. A local one is of a part of the GPU, which may not be what bounds the kernel."""
+    """Sort advice by the speedup that ncu estimates, the largest first.
+
+    Local estimates come after the others. They are of a part of the GPU, which may not bound the kernel.
+    """
 
     def weight(text: str) -> tuple[bool, float]:
-        found = ESTIMATE.match(text)
-        digits = found and re.match(r"\d+(\.\d+)?", found[2].replace(",", "."))
-        return bool(found and not found[1]), float(digits[0]) if digits else 0
+        estimate = ESTIMATE.match(text)
+        if not estimate:
+            return False, 0
+        is_of_whole_kernel = not estimate[1]
+        percent = re.match(r"\d+(\.\d+)?", estimate[2].replace(",", "."))
+        return is_of_whole_kernel, float(percent[0]) if percent else 0
 
     return sorted(advice, key=weight, reverse=True)

@@ -1,4 +1,4 @@
-"""What the readers hand over, and how it becomes a result."""
+"""Define what the readers hand over, and turn it into the cases of a result."""
 
 import math
 import re
@@ -19,6 +19,8 @@ TOO_MANY = f"it has more than {MAX_RESULTS:,} results"
 
 @dataclass
 class Quote:
+    """One contender's result in one case, as a file gives it. `values` are those of the case's axes."""
+
     contender: str
     values: dict[str, Any]
     entry: Entry
@@ -31,6 +33,8 @@ class Quote:
 
 @dataclass
 class Contents:
+    """All that a reader has taken from a file."""
+
     quotes: list[Quote]
     machine: Machine | None = None
     notes: list[str] = field(default_factory=list)
@@ -38,48 +42,53 @@ class Contents:
 
 
 def timed(*times_us: float, **facts: Any) -> QuotedEntry:
-    """The file's own figure, or one for each of its repeats."""
-    if not all(0 <= time < math.inf for time in times_us):
-        raise UsageError(f"{next(t for t in times_us if not 0 <= t < math.inf)} cannot be a time")
+    """Return an entry with the file's time, or with one for each of its repeats. A zero is left out."""
+    for time in times_us:
+        if not 0 <= time < math.inf:
+            raise UsageError(f"{time} cannot be a time")
     return QuotedEntry(time_ns=[1e3 * time for time in times_us if time], **facts)  # type: ignore[misc]
 
 
 def plain(text: object) -> str:
-    """Without control characters, which a terminal would obey."""
+    """Return the text with spaces for its control characters, which a terminal would obey."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text))
 
 
 def axis_value(value: Any) -> Any:
-    """The same value from every format: 1024, "1024.0" and "2^10 = 1024" are one."""
+    """Return an axis's value in one form for every format: 1024, "1024.0" and "2^10 = 1024" all give 1024."""
     if not isinstance(value, str):
         return int(value) if isinstance(value, float) and value.is_integer() else value
     text = re.sub(r"^2\^\d+ = ", "", value.strip())
     if re.fullmatch(r"[+-]?\d{1,30}", text):
         return int(text)
-    return (
-        axis_value(float(text))
-        if re.fullmatch(r"[+-]?\d{0,30}\.?\d{1,30}([eE][+-]?\d{1,2})?", text)
-        else plain(text)
-    )
+    if re.fullmatch(r"[+-]?\d{0,30}\.?\d{1,30}([eE][+-]?\d{1,2})?", text):
+        return axis_value(float(text))
+    return plain(text)
 
 
 def numbered(names: Sequence[str]) -> list[str]:
-    """The second of one name ends in " #2"."""
+    """Return the names with their repeats numbered, so that the second of one name ends in " #2"."""
     seen: Counter[str] = Counter()
-    found = []
+    distinct = []
     for name in names:
         seen[name] += 1
-        found.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
-    return found
+        distinct.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return distinct
 
 
 def kept_apart(tables: Sequence[Sequence[Quote]]) -> Contents:
-    """From tables in which no row is a repeat of another, though a name that was cut short may look it."""
-    keys, is_numbered = [], False
+    """Join the quotes of several tables so that none is pooled with another.
+
+    This is for tables in which no row is a repeat, though a name that was cut short may look like one.
+    Such names are numbered, and where two tables have the same row, the table becomes an axis.
+    """
+    keys = []
+    is_numbered = False
     for quotes in tables:
         seen: Counter[tuple[str, str]] = Counter()
         for quote in quotes:
-            seen[key := (quote.contender, repr(quote.values))] += 1
+            key = quote.contender, repr(quote.values)
+            seen[key] += 1
             if seen[key] > 1:
                 quote.contender += f" #{seen[key]}"
                 is_numbered = True
@@ -93,16 +102,17 @@ def kept_apart(tables: Sequence[Sequence[Quote]]) -> Contents:
 
 
 def _pooled(repeats: Sequence[Entry]) -> Entry:
-    """One that was wrong or failed speaks for all."""
+    """Merge the repeats of one result into one entry. A repeat that was wrong or failed speaks for all."""
     faulty = [entry for entry in repeats if entry.status in ("wrong", "failed")]
     ran = [entry for entry in repeats if entry.status == "ok"]
     entry = (faulty or ran or repeats)[0]
     if not faulty and len(ran) > 1 and isinstance(entry, QuotedEntry):
-        entry.time_ns = [time for each in ran for time in each.time_ns]
+        entry.time_ns = [time for repeat in ran for time in repeat.time_ns]
         for figure in ("gbs", "tflops", "value"):
-            known = [value for each in ran if (value := getattr(each, figure)) is not None]
+            known = [value for repeat in ran if (value := getattr(repeat, figure)) is not None]
             setattr(entry, figure, statistics.median(known) if known else None)
-    entry.reason, entry.notes = plain(entry.reason), list(map(plain, entry.notes))
+    entry.reason = plain(entry.reason)
+    entry.notes = list(map(plain, entry.notes))
     if isinstance(entry, QuotedEntry):
         entry.diagnosis = list(map(plain, entry.diagnosis))
     entry.kernels = {plain(name): count for name, count in entry.kernels.items()}
@@ -110,7 +120,10 @@ def _pooled(repeats: Sequence[Entry]) -> Entry:
 
 
 def as_cases(contents: Contents) -> list[Case]:
-    """One case for each set of values. An axis that a quote lacks is None. Pooled repeats get a note."""
+    """Group the quotes into one case for each set of values. An axis that a quote lacks is None.
+
+    Repeats are pooled, and a note in `contents` says so.
+    """
     axes = dict.fromkeys(axis for quote in contents.quotes for axis in quote.values)
     if len(axes) > MAX_AXES:
         raise UsageError(f"it has more than {MAX_AXES} axes")
@@ -122,7 +135,8 @@ def as_cases(contents: Contents) -> list[Case]:
     for quote in contents.quotes:
         values = [quote.values.get(axis) for axis in axes]
         # Contenders whose declared work differs cannot share a case's rates.
-        if (key := (repr(values), quote.flops, quote.bytes)) not in cases:
+        key = repr(values), quote.flops, quote.bytes
+        if key not in cases:
             facts = (quote.cache, quote.flops, quote.bytes, quote.peak_gbs, quote.peak_tflops)
             cases[key] = Case(dict(zip(names, values, strict=True)), {}, *facts)
         repeats[key, plain(quote.contender)].append(quote.entry)

@@ -1,4 +1,4 @@
-"""Which columns of a general table are axes, which are contenders, and which are neither."""
+"""Decide which columns of a general table are axes, which are contenders, and which are neither."""
 
 import re
 import shlex
@@ -10,9 +10,14 @@ from slowcase.errors import UsageError
 from slowcase.reading.columns import LIBRARY, RATE, SPEEDUP, STATISTICS, TIME, Column, telling_apart
 from slowcase.reading.hints import Hints
 
+LEAST_SIGNS_OF_A_SIZE = 2  # of three: it stands before the results, is whole, and tells rows apart
+LEAST_ROWS_FOR_A_CONSTANT = 3  # in which a whole number must stay the same, to be taken for a size
+
 
 @dataclass
 class Roles:
+    """What each column of a table is taken to be. As text, it is the note that tells the user."""
+
     axes: list[Column] = field(default_factory=list)
     contenders: dict[Column, str] = field(default_factory=dict)  # with their names
     left_out: dict[Column, str] = field(default_factory=dict)  # with the reason
@@ -26,9 +31,12 @@ class Roles:
         return " ".join(f"{part}: {', '.join(names)}." for part, names in parts.items() if names)
 
 
-def _choice(doubtful: Column, axes: Sequence[Column]) -> UsageError:
+def _ask_whether_axis(doubtful: Column, axes: Sequence[Column]) -> UsageError:
+    """Return the error that asks whether a column is an axis, with the option to pass for each answer."""
+
     def option(columns: Sequence[Column]) -> str:
-        names = (f'"{c.header}"' if "," in c.header else c.header for c in columns if c.header)
+        headers = [column.header for column in columns if column.header]
+        names = (f'"{header}"' if "," in header else header for header in headers)
         return f"--axes {shlex.quote(','.join(names))}"
 
     others = [axis for axis in axes if axis is not doubtful]
@@ -40,47 +48,57 @@ def _choice(doubtful: Column, axes: Sequence[Column]) -> UsageError:
 
 
 def _is_needed(column: Column, axes: Sequence[Column]) -> bool:
+    """Say whether the column tells apart rows that the axes do not."""
     return bool(telling_apart([axis.cells for axis in axes], {column: column.cells}))
 
 
-def _beside_results(
+def _add_axes_beside_results(
     unknown: Sequence[Column], leading: Sequence[Column], axes: list[Column], hints: Hints
 ) -> None:
-    """Add to the axes, where units or the user have shown which columns are results."""
+    """Add the sizes among the `unknown` columns to the axes, where units or the user show the results."""
     for column in unknown:
         signs = [column in leading, column.is_whole, _is_needed(column, axes)]
-        is_size = sum(signs) >= 2
+        is_size = sum(signs) >= LEAST_SIGNS_OF_A_SIZE
         if is_size and not column.reads(LIBRARY) and (column in leading or not column.unit):
             axes.append(column)
         elif column.figures and not (hints.contenders or column.unit or column.reads(f".*({TIME}|{RATE}).*")):
-            raise _choice(column, axes)
+            raise _ask_whether_axis(column, axes)
 
 
-def _without_units(unknown: Sequence[Column], axes: list[Column]) -> None:
-    """Add to the axes, up to the first result. Sizes are whole numbers, and measurements seldom are."""
+def _add_axes_without_units(unknown: Sequence[Column], axes: list[Column]) -> None:
+    """Add the `unknown` columns to the axes, up to the first that looks like a result.
+
+    Sizes are whole numbers, and measurements seldom are.
+    """
     for index, column in enumerate(unknown[:-1]):
         is_needed = _is_needed(column, axes)
-        if column.reads(f"{LIBRARY}|.*({TIME}|{RATE}).*") or column.subject[1] or not column.figures:
+        _, statistic = column.subject
+        if column.reads(f"{LIBRARY}|.*({TIME}|{RATE}).*") or statistic or not column.figures:
             return
-        if column.is_whole and (is_needed or (len(column.cells) > 2 and len(set(column.cells)) == 1)):
+        is_constant = len(column.cells) >= LEAST_ROWS_FOR_A_CONSTANT and len(set(column.cells)) == 1
+        if column.is_whole and (is_needed or is_constant):
             axes.append(column)
             continue
         are_named = all(axis.is_parameter or axis.is_text for axis in axes)
         are_all_whole = all(later.is_whole for later in unknown[index:])
-        follows_k = [axis.header for axis in axes[-1:]] == ["K"]
+        follows_k = bool(axes) and axes[-1].header == "K"
         if is_needed or (column.is_whole and not (follows_k or (are_named and are_all_whole))):
-            raise _choice(column, axes)
+            raise _ask_whether_axis(column, axes)
         return
 
 
 def _axes(
     columns: Sequence[Column], results: Sequence[Column], derived: dict[Column, str], hints: Hints
 ) -> list[Column]:
+    """Return the columns that say which case a row is, where the user has not named them.
+
+    `results` are the columns known to hold results, and `derived` those known not to, such as ratios.
+    """
     free = [column for column in columns if column not in results and column not in derived]
     if results:
         leading = columns[: columns.index(results[0])]
     else:
-        first = next((c for c in free[1:] if not (c.is_text or c.is_parameter)), None)
+        first = next((column for column in free[1:] if not (column.is_text or column.is_parameter)), None)
         leading = columns[: columns.index(first)] if first else columns
     axes = [
         column
@@ -89,19 +107,20 @@ def _axes(
         or (column in leading and column.is_text)
         or (column is columns[0] and not column.reads(LIBRARY))
     ]
-    # Such as a remark, a number of iterations or an MLP's ratio, which may be what was varied.
-    spare = [c for c in free if c.is_text] + [c for c in leading if c in derived and not c.reads(SPEEDUP)]
+    # A remark, a number of iterations or an MLP's ratio may be what was varied.
+    spare = [column for column in free if column.is_text]
+    spare += [column for column in leading if column in derived and not column.reads(SPEEDUP)]
     axes += telling_apart([axis.cells for axis in axes], {column: column.cells for column in spare})
     unknown = [column for column in free if column not in axes and not column.is_text]
     if results:
-        _beside_results(unknown, leading, axes, hints)
+        _add_axes_beside_results(unknown, leading, axes, hints)
     else:
-        _without_units(unknown, axes)
+        _add_axes_without_units(unknown, axes)
     return [column for column in columns if column in axes]
 
 
 def _rank(column: Column, hints: Hints) -> tuple[bool, int]:
-    """Lowest for a time rather than a rate, and for the most typical statistic."""
+    """Return a key that is lowest for a time rather than a rate, and then for the most typical statistic."""
     if column.unit:
         is_other = column.unit.kind != "time"
     else:
@@ -110,8 +129,8 @@ def _rank(column: Column, hints: Hints) -> tuple[bool, int]:
     return is_other, STATISTICS.index(statistic) if statistic in STATISTICS else len(STATISTICS)
 
 
-def _one_figure_each(candidates: Sequence[Column], roles: Roles, hints: Hints) -> None:
-    """Of the columns that measure one thing, one is the contender."""
+def _choose_contenders(candidates: Sequence[Column], roles: Roles, hints: Hints) -> None:
+    """Make a contender of the best of the columns that measure one thing, and leave out the others."""
     subjects = defaultdict(list)
     for column in candidates:
         subjects[column.subject[0]].append(column)
@@ -131,23 +150,45 @@ def _one_figure_each(candidates: Sequence[Column], roles: Roles, hints: Hints) -
             roles.contenders[column] = name
 
 
+def _derived(
+    columns: Sequence[Column], named: Sequence[Column], given: Sequence[Column]
+) -> dict[Column, str]:
+    """Return the columns that hold no result, such as ratios and statistics, each with the reason.
+
+    `named` are the user's contenders, and `given` the user's axes.
+    """
+    names = {column.name.lower() for column in columns}
+    derived = {}
+    for column in columns:
+        if column in named or column in given:
+            continue
+        if why := column.why_no_result(names):
+            derived[column] = why
+    # Beside a count of calls, a total is over those calls, and not over one call's parts.
+    if any(column.reads(".*(calls|launches|instances)") for column in columns):
+        for column in columns:
+            if column.reads("total( time)?") and column not in named:
+                derived[column] = "a total"
+    return derived
+
+
 def assign(columns: Sequence[Column], hints: Hints) -> Roles:
+    """Give each column its role. Where the table leaves one in doubt, raise a UsageError that asks."""
     named = [column for column in columns if column.is_among(hints.contenders)]
     given = [
         column for column in columns if column.is_among(hints.axes) or (not column.header and column.is_text)
     ]
-    names = {column.name.lower() for column in columns}
-    derived = {
-        c: why for c in columns if c not in named and c not in given and (why := c.why_no_result(names))
-    }
-    if any(column.reads(".*(calls|launches|instances)") for column in columns):  # not of one call's parts
-        derived |= {c: "a total" for c in columns if c.reads("total( time)?") and c not in named}
-    measured = [c for c in columns if c.is_measured and c not in derived and c not in given]
+    derived = _derived(columns, named, given)
+    measured = [
+        column for column in columns if column.is_measured and column not in derived and column not in given
+    ]
     results = [column for column in columns if column in measured or column in named]
     axes = _axes(columns, results, derived, hints) if hints.axes is None else given
     roles = Roles(axes, left_out={column: why for column, why in derived.items() if column not in axes})
     candidates = []
-    for column in (c for c in columns if c not in axes and c not in derived and c not in named):
+    for column in columns:
+        if column in axes or column in derived or column in named:
+            continue
         if column.is_text and not column.is_measured:
             roles.left_out[column] = "text"
         elif hints.contenders is not None:
@@ -158,10 +199,10 @@ def assign(columns: Sequence[Column], hints: Hints) -> Roles:
             roles.left_out[column] = "no unit"
         else:
             candidates.append(column)
-    _one_figure_each(candidates, roles, hints)
+    _choose_contenders(candidates, roles, hints)
     for column in named:
         has_twin = any(other.name == column.name for other in named if other is not column)
         roles.contenders[column] = column.header if has_twin else column.name
     if len(axes) == len(columns) and hints.axes is None and not axes[-1].is_text:
-        raise _choice(axes[-1], axes)
+        raise _ask_whether_axis(axes[-1], axes)
     return roles

@@ -1,4 +1,4 @@
-"""A row for each kernel, with its mean time: from `nsys stats`, rocprof and rocprof-compute."""
+"""Read the tables of `nsys stats`, rocprof and rocprof-compute that give each kernel's mean time."""
 
 import re
 
@@ -25,38 +25,43 @@ def _is_on_host(table: Table, row: dict[str, str], name: str) -> bool:
 
 
 def _quotes(table: Table) -> list[tuple[Quote, bool]]:
-    """With whether each is the host's."""
+    """Return each row's quote, and whether it is of a call on the host."""
     mean_at, calls_at, name_at, spread_at = map(table.column, (MEAN, CALLS, NAME, SPREAD))
-    unit, found = mean_at.partition("(")[2][:-1] or "ns", []
-    if unit not in units.UNITS or not (
-        "(" in mean_at or mean_at == "AverageNs" or table.column(r"Time ?\(%\)")
-    ):
-        return []  # sizes of copies
+    unit = mean_at.partition("(")[2][:-1] or "ns"
+    may_be_times = "(" in mean_at or mean_at == "AverageNs" or table.column(r"Time ?\(%\)")
+    if unit not in units.UNITS or not may_be_times:
+        return []  # it gives the sizes of copies
+    quotes = []
     for row in table.records():
-        mean, calls = table.number(row[mean_at]), int(table.number(row[calls_at]))
+        mean = table.number(row[mean_at])
+        calls = int(table.number(row[calls_at]))
         spread = row.get(spread_at, "")
         noise = table.number(spread) / mean if tables.is_number(spread) and mean else None
         entry = timed(units.microseconds(mean, unit), noise=noise, samples=calls, launches=calls)
         shape = {axis: f"({', '.join(row[name].split())})" for name, axis in SHAPES.items() if row.get(name)}
         name = without_descriptor(row[name_at])
-        found.append((Quote(name, shape, entry), _is_on_host(table, row, name)))
-    return found
+        quotes.append((Quote(name, shape, entry), _is_on_host(table, row, name)))
+    return quotes
 
 
 def from_text(text: Text) -> Contents | None:
-    found = tables.find(text, MEAN, CALLS, NAME, SHARE, delimiters=(*DELIMITERS, ALIGNED))
-    groups = [_quotes(table) for table in found]
-    rows = [row for group in groups for row in group]
-    if not rows:
+    """Read the summaries, or return None if the text has none.
+
+    The host's calls are left out, unless the text has nothing else.
+    """
+    summaries = tables.find(text, MEAN, CALLS, NAME, SHARE, delimiters=(*DELIMITERS, ALIGNED))
+    groups = [_quotes(table) for table in summaries]
+    if not any(groups):
         return None
-    only_host = all(on_host for _, on_host in rows)
+    only_host = all(on_host for group in groups for _, on_host in group)
 
     def is_kept(quote: Quote, on_host: bool) -> bool:
         return on_host == only_host and quote.contender.lower() not in ("", "total", "totals", "sum")
 
-    contents = kept_apart([[row[0] for row in group if is_kept(*row)] for group in groups])
+    kept = [[quote for quote, on_host in group if is_kept(quote, on_host)] for group in groups]
+    contents = kept_apart(kept)
     if only_host:
         contents.notes.append("These are the times of the host's calls, not of kernels.")
-    if others := sum(len(table.rows) for table in found) - len(contents.quotes):
+    if others := sum(len(table.rows) for table in summaries) - len(contents.quotes):
         contents.notes.append(f"Left out, as the host's calls, sizes or totals: {counted(others, 'row')}.")
     return contents

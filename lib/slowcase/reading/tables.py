@@ -9,8 +9,11 @@ from itertools import pairwise
 
 from slowcase.errors import UsageError, counted
 
-MAX_COLUMNS, MAX_LINE, MAX_LINES = 4096, 100_000, 2_000_000
-SPACES, ALIGNED = " ", "  "  # between aligned cells there are two or more, so a cell may hold one
+MAX_COLUMNS = 4096
+MAX_LINE = 100_000  # characters
+MAX_LINES = 2_000_000
+SPACES = " "
+ALIGNED = "  "  # between aligned cells there are two or more, so a cell may hold one
 DELIMITERS = (",", ";", "\t", "|")
 NUMBER = re.compile(r"[+-]?(\d{1,40}([.,' ]\d{3}){0,12}([.,]\d{0,40})?|[.,]\d{1,40})([eE][+-]?\d{1,3})?")
 # What can only be a decimal mark: after another kind, or where a thousands mark could not stand.
@@ -18,23 +21,31 @@ DECIMAL = (
     r"^[+-]?(0?{0}\d|\d{{4,}}{0}\d|[\d' {1}]*[' {1}]\d+{0}\d)"
     r"|{0}(\d{{1,2}}|\d{{4,}})($|[eE])|{0}\d+[eE]|{1}\d{{3}}{1}"
 )
-ONLY_POINT, ONLY_COMMA = re.compile(DECIMAL.format(r"\.", ",")), re.compile(DECIMAL.format(",", r"\."))
+ONLY_POINT = re.compile(DECIMAL.format(r"\.", ","))
+ONLY_COMMA = re.compile(DECIMAL.format(",", r"\."))
 FILLER = re.compile(r"[-=:+|.,;\s]*|\s*(```|~~~).*|\s*#+( .*)?")
 TOTALS = (["Total"], ["TOTAL"], ["Totals"], ["Grand Total"], ["Sum"])
 RULE = re.compile(r"\s*-+( +-+)+\s*")
+MOST_POINTS_IN_A_PROOF = 2  # a cell with more is no evidence of the decimal mark
+LEAST_NUMBERS_AMONG_WORDS = 2  # for a line that is split at every space to count as a row that was left out
+LEAST_CELLS_IN_ANOTHER_HEADER = 4  # fewer do not end the table above them
 
 
 @dataclass
 class Text:
+    """A file's lines, and a record of those that its reader has left out."""
+
     lines: list[str]
     decimal: str | None = None  # the mark, if the user has named it
     left_out: list[int] = field(default_factory=list)  # lines that stand in a table, and do not fit it
 
     @cached_property
     def whole(self) -> str:
+        """All the lines as one string."""
         return "\n".join(self.lines)
 
     def notes(self) -> list[str]:
+        """Return a note on the lines that were left out, if there are any."""
         if not self.left_out:
             return []
         first = self.left_out[0]
@@ -45,16 +56,17 @@ class Text:
 
 
 def is_number(cell: str) -> bool:
+    """Say whether the cell is a number, with any locale's decimal and thousands marks."""
     return bool(NUMBER.fullmatch(cell))
 
 
 def is_filler(line: str) -> bool:
-    """A blank row, a rule, a code fence or a comment."""
+    """Say whether the line is a blank row, a rule, a code fence or a comment."""
     return bool(FILLER.fullmatch(line))
 
 
 def split(line: str, delimiter: str) -> list[str]:
-    """A line's cells, without empty ones at its end."""
+    """Return a line's cells, without the empty ones at its end."""
     if delimiter == SPACES:
         cells = line.split()
     elif delimiter == ALIGNED:
@@ -71,7 +83,7 @@ def split(line: str, delimiter: str) -> list[str]:
 
 @dataclass
 class Numbers:
-    """Reads numbers by the decimal mark that those around them prove."""
+    """A reader of numbers, which takes the decimal mark from what the `cells` around them prove."""
 
     cells: Sequence[str]
     delimiter: str
@@ -79,9 +91,12 @@ class Numbers:
 
     @cached_property
     def _mark(self) -> str | None:
+        """The decimal mark that the user has named or a cell proves, or None if it is open."""
         if self.decimal:
             return self.decimal
-        numbers = [cell for cell in self.cells if is_number(cell) and cell.count(".") < 3]
+        numbers = [
+            cell for cell in self.cells if is_number(cell) and cell.count(".") <= MOST_POINTS_IN_A_PROOF
+        ]
         proofs = {
             mark: next(filter(only.search, numbers), None)
             for mark, only in ((".", ONLY_POINT), (",", ONLY_COMMA))
@@ -91,6 +106,7 @@ class Numbers:
         return next((mark for mark, proof in proofs.items() if proof), None)
 
     def __call__(self, cell: str) -> float:
+        """Return the cell's number. Raise a UsageError if it has none, or one that could be read two ways."""
         if not is_number(cell):
             raise UsageError(f"{cell[:40]!r} should be a number")
         if cell.isdigit():
@@ -108,12 +124,14 @@ class Numbers:
         return float("".join(groups) + ("." + fraction if fraction else ""))
 
     def value(self, cell: str) -> str | float:
-        """An axis's value: a number where the way of writing them matters, else the text."""
+        """Return an axis's value: a number where the way of writing them matters, and otherwise the text."""
         return self(cell) if is_number(cell) and not cell.isdigit() else cell
 
 
 @dataclass
 class Table:
+    """A header and the rows under it, as text."""
+
     header: list[str]
     rows: list[list[str]]
     delimiter: str
@@ -121,14 +139,18 @@ class Table:
     decimal: str | None = None
 
     def columns(self, pattern: str) -> list[str]:
+        """Return the names in the header that match the pattern."""
         return [name for name in self.header if re.fullmatch(pattern, name)]
 
     def column(self, pattern: str) -> str:
-        """The first name that matches, or an empty one."""
+        """Return the first name in the header that matches the pattern, or an empty string."""
         return next(iter(self.columns(pattern)), "")
 
     def records(self) -> Iterator[dict[str, str]]:
-        """Short rows get empty cells. Of two columns with one name, the first that is filled counts."""
+        """Yield each row as a dict by column.
+
+        Short rows get empty cells. Of two columns with one name, the first that is filled counts.
+        """
         for row in self.rows:
             record = dict.fromkeys(self.header, "")
             for name, cell in zip(self.header, row, strict=False):
@@ -137,23 +159,32 @@ class Table:
 
     @cached_property
     def number(self) -> Numbers:
+        """The reader of this table's numbers, which is called with a cell."""
         return Numbers([cell for row in self.rows for cell in row], self.delimiter, self.decimal)
 
 
 def _aligned(line: str, header: str, rule: str) -> list[str] | None:
-    """Cut under a rule's dashes, which also show the empty cells, or where the names end, as pandas aligns.
+    """Cut a row into cells under a rule's dashes, or at its gaps, or where the names end, as pandas aligns.
 
-    None if no way gives a cell for each name: a shifted row would be misread.
+    A rule also shows the empty cells. Return None if no way gives a cell for each name, since a shifted row
+    would be misread.
     """
     starts = [dashes.start() for dashes in re.finditer("-+", rule)]
     if starts and not any(line[start - 1 : start].strip() for start in starts[1:]):
         return [line[start:end].strip() for start, end in pairwise([0, *starts[1:], len(line)])]
     ends = [name.end() for name in re.finditer(r"\S+( \S+)*", header)]
-    if len(cells := split(line, ALIGNED)) == len(ends):
+    cells = split(line, ALIGNED)
+    if len(cells) == len(ends):
         return cells
     if all(line[end - 1 : end].strip() and not line[end : end + 1].strip() for end in ends):
         return [line[start:end].strip() for start, end in pairwise([0, *ends])]
     return None
+
+
+def _has_figures(row: Sequence[str], delimiter: str) -> bool:
+    """Say whether a line that does not fit its table has enough numbers to be reported as left out."""
+    least = LEAST_NUMBERS_AMONG_WORDS if delimiter == SPACES else 1
+    return len(row) > 1 and sum(map(is_number, row)) >= least
 
 
 def find(
@@ -162,25 +193,41 @@ def find(
     is_row: Callable[[list[str], list[str]], bool] | None = None,
     delimiters: Sequence[str] = DELIMITERS,
 ) -> list[Table]:
-    """Every table with a column for each pattern. By default, a row has a figure in the first of them."""
-    patterns, found, rule = [re.compile(column) for column in columns], [], ""
-    table, figure_at = None, 0
+    """Return every table that has a column for each of the patterns in `columns`.
+
+    `is_row` takes the header and a line's cells, and says whether they are a row. By default, a row has a
+    figure in the first pattern's column. Other lines of figures amid a table go to `text.left_out`.
+    """
+    patterns = [re.compile(column) for column in columns]
     if not patterns[0].search(text.whole):  # far quicker than line by line
         return []
+    tables = []
+    table = None  # the one whose rows are being read
+    figure_at = 0
+    rule = ""
 
-    def fits(header: list[str], row: list[str]) -> bool:
+    def has_figure(header: list[str], row: list[str]) -> bool:
         return figure_at < len(row) <= len(header) and row[figure_at][:1].isdigit()
 
-    def is_header(cells: list[str]) -> bool:
-        return all(any(map(pattern.fullmatch, cells)) for pattern in patterns)
+    def header_delimiter(line: str) -> str | None:
+        """Return the delimiter by which the line is a header with all the columns, if there is one."""
+        for delimiter in delimiters:
+            if delimiter in line:
+                cells = split(line, delimiter)
+                if all(any(map(pattern.fullmatch, cells)) for pattern in patterns):
+                    return delimiter
+        return None
 
+    is_row = is_row or has_figure
     for number, line in enumerate(text.lines):
-        present = [d for d in delimiters if d in line] if patterns[0].search(line) else []
-        if delimiter := next((d for d in present if is_header(split(line, d))), None):
-            found.append(table := Table(split(line, delimiter), [], delimiter, number, text.decimal))
+        delimiter = header_delimiter(line) if patterns[0].search(line) else None
+        if delimiter:
+            table = Table(split(line, delimiter), [], delimiter, number, text.decimal)
+            tables.append(table)
             if len(table.header) > MAX_COLUMNS:
                 raise UsageError(f"it has more than {MAX_COLUMNS} columns")
-            figure_at, rule = table.header.index(table.column(columns[0])), ""
+            figure_at = table.header.index(table.column(columns[0]))
+            rule = ""
         elif table and is_filler(line):
             if RULE.fullmatch(line) and len(line.split()) == len(table.header):
                 rule = line
@@ -188,12 +235,12 @@ def find(
             is_aligned = table.delimiter == ALIGNED
             cells = _aligned(line, text.lines[table.line], rule) if is_aligned else None
             row = cells or split(line, table.delimiter)
-            if row[:1] in TOTALS:  # a spreadsheet's
+            if row[:1] in TOTALS:  # which a spreadsheet has added
                 text.left_out.append(number)
-            elif (cells or not is_aligned) and (is_row or fits)(table.header, row):
+            elif (cells or not is_aligned) and is_row(table.header, row):
                 table.rows.append(row)
-            elif len(row) > 1 and sum(map(is_number, row)) >= (2 if table.delimiter == SPACES else 1):
+            elif _has_figures(row, table.delimiter):
                 text.left_out.append(number)
-            elif len(row) > max(3, len(table.header) // 2):  # the header of a table of another kind
-                table = None
-    return found
+            elif len(row) >= LEAST_CELLS_IN_ANOTHER_HEADER and len(row) > len(table.header) // 2:
+                table = None  # this is the header of a table of another kind
+    return tables

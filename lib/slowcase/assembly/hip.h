@@ -1,4 +1,5 @@
-// The part of HIP's device interface that the disassembly view offers, in terms of clang's built-ins.
+// This header stands in for HIP's, so that compiling for AMD needs no ROCm. It defines the part of the device
+// interface that the disassembly view offers, in terms of clang's built-ins.
 // Atomics are relaxed and of agent scope, as in HIP's own headers.
 
 #define __global__ __attribute__((global))

@@ -6,15 +6,31 @@ so the program does not notice it. Only a few blocks, spread over the grid, do a
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from slowcase.assembly import ptx
 from slowcase.assembly.ptx import Function, Statement
 
-SAMPLED_BLOCKS, MOST_SHIFT, MOST_SITES = 32, 14, 6000
+WARP = 32  # lanes, and so the words in a row of the counts
+SAMPLED_BLOCKS = 32
+MOST_SITES = 6000
+MOST_SHIFT = 14  # a log thins out until it keeps one warp in 1 << MOST_SHIFT, and then stops
+# The values of `Copy.bits`: a kernel with many accesses gets shorter logs.
+LONG_LOG_BITS = 5
+SHORT_LOG_BITS = 2
+MOST_LONG_LOGS = 64
 FUEL = 1 << 15  # turns of its loops for a thread: it may wait for a write that the copy leaves out
-IS_SHARED, IS_LOCAL = 1 << 55, 1 << 54  # marks on a generic address
+# Marks on a generic address.
+IS_SHARED = 1 << 55
+IS_LOCAL = 1 << 54
+MATRIX_ROW_BYTES = 16  # that each lane's address gives to ldmatrix or stmatrix
+MATRIX_ROWS = 8
+WIDEST_READ_ATOMIC = 8  # bytes; a wider atomic is left out, and not turned into a load
+ACCESSES = {"ld": "load", "ldu": "load", "st": "store", "atom": "atomic", "red": "atomic"}
+# These do not count as fp64 arithmetic, even on an f64.
+NOT_FP64 = ("ld", "st", "mov", "selp", "atom", "red", "mma", "wmma", "ldu", "neg", "abs")
 REFUSED = {
     r"cp\.(async|reduce\.async)\.bulk|tensormap": "TMA",
     r"mbarrier|tcgen05|setmaxnreg|(st|red)\.async": "asynchronous barriers",
@@ -37,75 +53,76 @@ class Site:
     kind: str = ""  # of an access: load, store or atomic
     space: str = ""
     width: int = 0
-    lanes: int = 32  # that give an address
-    mix: Counter[tuple[str, int]] = field(
-        default_factory=Counter
-    )  # of a stretch: instructions by kind and line
+    lanes: int = WARP  # that give an address
+    mix: Counter[tuple[str, int]] = field(default_factory=Counter)  # a stretch's, by kind and line
 
 
 @dataclass
 class Copy:
+    """A counting copy's PTX, with what is needed to run it and to read its counts."""
+
     text: str
     variables: list[str]  # of the module, whose values it needs; "=" marks one that has an initializer
     sites: list[Site]
     scale: float  # all the blocks, over those that run
-    bits: int
+    bits: int  # a log keeps 1 << bits warps each time that the number of warps doubles
 
     @property
     def log_rows(self) -> int:
+        """The number of rows in each access's log. A row holds one warp's addresses."""
         return (MOST_SHIFT + 2) << self.bits
 
 
 def _kind(statement: Statement) -> str:
+    """Return the costly kind of arithmetic that a statement is, or an empty string."""
     name, *rest = statement.parts
     if name in ("div", "rem") and rest[-1][0] in "su":
-        is_constant = re.search(r",\s*-?\d\w*\s*$", statement.operands)
-        return "" if is_constant else "wide division" if rest[-1].endswith("64") else "division"
-    if "f64" not in rest or name in (
-        "ld",
-        "st",
-        "mov",
-        "selp",
-        "atom",
-        "red",
-        "mma",
-        "wmma",
-        "ldu",
-        "neg",
-        "abs",
-    ):
+        is_by_constant = re.search(r",\s*-?\d\w*\s*$", statement.operands)
+        if is_by_constant:
+            return ""
+        return "wide division" if rest[-1].endswith("64") else "division"
+    if "f64" not in rest or name in NOT_FP64:
         return ""
-    return (
-        "fp64 conversion" if name == "cvt" else "fp64 division" if name in ("div", "sqrt", "rcp") else "fp64"
-    )
+    if name == "cvt":
+        return "fp64 conversion"
+    return "fp64 division" if name in ("div", "sqrt", "rcp") else "fp64"
 
 
 def _access(statement: Statement) -> Site | None:
-    parts, line = statement.parts, statement.line
+    """Return a site for the statement, if it is an access to memory whose addresses are logged."""
+    parts = statement.parts
+    line = statement.line
     if parts[:2] == ["cp", "async"] and len(statement.addresses) == 2:
-        return Site(line, "load", "global", int(statement.operands.split(",")[2], 0))
+        width = int(statement.operands.split(",")[2], 0)
+        return Site(line, "load", "global", width)
     if parts[0] in ("ldmatrix", "stmatrix"):
         matrices = next(int(part[1]) for part in parts if part in ("x1", "x2", "x4"))
-        return Site(line, "load" if parts[0] == "ldmatrix" else "store", statement.space, 16, 8 * matrices)
-    if (
-        parts[:2] == ["wmma", "load"]
-        and parts[-1] in ("f16", "bf16")
-        and not statement.operands.endswith("]")
-    ):
-        return Site(line, "load", statement.space, 16)
-    kind = {"ld": "load", "ldu": "load", "st": "store", "atom": "atomic", "red": "atomic"}.get(parts[0])
+        direction = "load" if parts[0] == "ldmatrix" else "store"
+        return Site(line, direction, statement.space, MATRIX_ROW_BYTES, MATRIX_ROWS * matrices)
+    has_stride = not statement.operands.endswith("]")
+    if parts[:2] == ["wmma", "load"] and parts[-1] in ("f16", "bf16") and has_stride:
+        return Site(line, "load", statement.space, MATRIX_ROW_BYTES)
+    kind = ACCESSES.get(parts[0])
     if kind and statement.space not in ("param", "const", "local") and statement.addresses:
         return Site(line, kind, statement.space, statement.width)
     return None
 
 
+def _count_logs(sites: Sequence[Site]) -> int:
+    """Return the number of accesses among the sites, each of which has a log."""
+    return sum(1 for site in sites if site.kind)
+
+
 class _Writer:
+    """A writer of the copy's functions, which collects their sites. Its own registers start with sc_."""
+
     def __init__(self, variables: set[str], stride: int) -> None:
         self.sites: list[Site] = []
-        self._variables, self._stride = variables, stride
+        self._variables = variables
+        self._stride = stride
 
     def _address(self, statement: Statement, space: str) -> str:
-        """Into `sc_at`."""
+        """Return the PTX that puts the statement's address into `sc_at`."""
         base, offset = statement.addresses[-1]
         is_short = space == "shared" and base not in self._variables and not base[0].isdigit()
         text = f"{'cvt.u64.u32' if is_short else 'mov.b64'} sc_at, {base}; add.s64 sc_at, sc_at, {offset};"
@@ -120,81 +137,101 @@ class _Writer:
         return text
 
     def _logged(self, statement: Statement, site: Site) -> str:
-        logs = sum(bool(one.kind) for one in self.sites)
+        """Add an access's site, and return the PTX that logs its address.
+
+        "<log N>" stands for the first row of the log, which is known only once all the sites are.
+        """
+        log_number = _count_logs(self.sites)
         text = self._address(statement, site.space)
-        for space, mark in () if site.space else (("shared", IS_SHARED), ("local", IS_LOCAL)):
-            text += f" isspacep.{space} sc_is_{space}, sc_at;"
-            text += f" selp.b64 sc_{space}, {mark}, 0, sc_is_{space};"
         if not site.space:
+            for space, mark in (("shared", IS_SHARED), ("local", IS_LOCAL)):
+                text += f" isspacep.{space} sc_is_{space}, sc_at;"
+                text += f" selp.b64 sc_{space}, {mark}, 0, sc_is_{space};"
             text += " or.b64 sc_at, sc_at, sc_shared; or.b64 sc_at, sc_at, sc_local;"
         self.sites.append(site)
-        call = f"call slowcase_log, ({len(self.sites) - 1}, sc_mask, <log {logs}>, sc_at);"
+        call = f"call slowcase_log, ({len(self.sites) - 1}, sc_mask, <log {log_number}>, sc_at);"
         return f"{text} {statement.guard} activemask.b32 sc_mask; {statement.guard} {call}"
 
     def _harmless(self, statement: Statement) -> str:
-        """A write to global memory is left out, and an atomic there only reads."""
-        name, plain = statement.parts[0], f"{statement.opcode} {statement.operands};"
+        """Return the statement as the copy runs it, so that the program cannot notice.
+
+        A write to global memory is left out, an atomic there only reads, and a trap only ends its thread.
+        """
+        name = statement.parts[0]
         if name == "trap":
             return f"{statement.guard} exit;"
         writes = name in ("st", "atom", "red") or statement.parts[:2] == ["wmma", "store"]
         if not writes or statement.space not in ("", "global"):
             return statement.text
-        target, reading = statement.operands.partition(",")[0].strip(), ""
-        if name == "atom" and target[0] not in "{_" and statement.width <= 8:
+        target = statement.operands.partition(",")[0].strip()
+        load = ""
+        if name == "atom" and target[0] not in "{_" and statement.width <= WIDEST_READ_ATOMIC:
             base, offset = statement.addresses[0]
-            reading = f"ld.b{8 * statement.width} {target}, [{base}+{offset}];"
-        if statement.space:
-            return reading and f"{statement.guard} {reading.replace('ld.', 'ld.global.')}"
+            load = f"ld.b{8 * statement.width} {target}, [{base}+{offset}];"
+        if statement.space == "global":
+            return f"{statement.guard} {load.replace('ld.', 'ld.global.')}" if load else ""
+        # Only the running copy can tell whether a generic address is global (sc_far) or not (sc_near).
         text = f"{self._address(statement, '')} isspacep.global sc_far, sc_at; not.pred sc_near, sc_far;"
         if statement.guard:
             for side in ("sc_far", "sc_near"):
-                text += (
-                    f" setp.ne.and.u32 sc_on, 1, 0, {statement.guard[1:]}; and.pred {side}, {side}, sc_on;"
-                )
-        return f"{text} @sc_near {plain}" + (reading and f" @sc_far {reading}")
+                text += f" setp.ne.and.u32 sc_on, 1, 0, {statement.guard[1:]};"
+                text += f" and.pred {side}, {side}, sc_on;"
+        text += f" @sc_near {statement.opcode} {statement.operands};"
+        if load:
+            text += f" @sc_far {load}"
+        return text
 
     def function(self, function: Function, threads: int) -> str:
+        """Return the PTX of a function's counting copy, for blocks of so many threads."""
         head = function.head
         lines = [
             ".reg .b64 sc_at, sc_shared, sc_local; .reg .b32 sc_fuel, sc_mask, sc_turn, sc_lane, sc_row;",
             f".reg .pred sc_on, sc_far, sc_near, sc_is_shared, sc_is_local; mov.u32 sc_fuel, {FUEL};",
         ]
-        if function.is_kernel:  # counting takes registers, and the block must still fit
-            head = (
-                re.sub(r"\.(maxntid|reqntid|minnctapersm|maxnreg)[\s\d,]+", "", head) + f" .maxntid {threads}"
-            )
+        if function.is_kernel:
+            # Counting takes registers, and the block must still fit.
+            head = re.sub(r"\.(maxntid|reqntid|minnctapersm|maxnreg)[\s\d,]+", "", head)
+            head += f" .maxntid {threads}"
+            # Of each stride of blocks, only the middle one goes on.
             lines.append(f"{{ .reg .b32 block, other;\n{BLOCK_NUMBER} rem.u32 block, block, {self._stride};")
             lines.append(f"setp.ne.u32 sc_on, block, {self._stride // 2}; @sc_on exit; }}")
         targets = {statement.operands for statement in function.body if statement.opcode.startswith("bra")}
-        stretch, labels = None, set[str]()
+        labels_above = set()
+        stretch = None
         for statement in function.body:
             if not statement.opcode:
-                labels.add(statement.label)
-                stretch = None if statement.label in targets else stretch
+                labels_above.add(statement.label)
+                if statement.label in targets:
+                    stretch = None
                 lines.append(statement.text)
                 continue
             if stretch is None:
-                self.sites.append(stretch := Site(statement.line))
+                stretch = Site(statement.line)
+                self.sites.append(stretch)
                 lines.append("activemask.b32 sc_mask;")
                 lines.append(f"call (sc_turn), slowcase_count, ({len(self.sites) - 1}, sc_mask);")
-            stretch.mix[_kind(statement), statement.line] += statement.space != "param"
+            stretch.mix[_kind(statement), statement.line] += 0 if statement.space == "param" else 1
             if site := _access(statement):
                 lines.append(self._logged(statement, site))
-            if statement.parts[0] == "bra" and statement.operands in labels:
+            name = statement.parts[0]
+            if name == "bra" and statement.operands in labels_above:  # a loop's turn
                 lines.append("sub.u32 sc_fuel, sc_fuel, 1; setp.eq.u32 sc_on, sc_fuel, 0; @sc_on exit;")
             lines.append(self._harmless(statement))
-            stretch = None if statement.parts[0] in ("bra", "brx", "ret", "exit") else stretch
+            if name in ("bra", "brx", "ret", "exit"):
+                stretch = None
         return "\n".join([head, "{", *lines])
 
 
 def _refuse(functions: list[Function]) -> None:
+    """Raise a ValueError if the functions do something that a copy cannot."""
     for function in functions:
         if not function.body and function.name not in STAND_INS:
             raise ValueError(f"it calls {function.name}")
         if "cluster" in function.head.rpartition(")")[2]:
             raise ValueError("it uses clusters")
         for statement in function.body:
-            if statement.parts[0] == "call" and not any(one.name in statement.operands for one in functions):
+            is_call = statement.parts[0] == "call"
+            if is_call and not any(callee.name in statement.operands for callee in functions):
                 raise ValueError("it calls through a pointer")
             for pattern, what in REFUSED.items():
                 if re.match(pattern, statement.opcode):
@@ -202,15 +239,14 @@ def _refuse(functions: list[Function]) -> None:
 
 
 def _stride(blocks: int) -> int:
-    """Odd, so that the blocks that run do not all lie in one column of the grid."""
+    """Return how far apart the blocks that run are. It is odd, so that they do not all lie in one column."""
     return blocks // SAMPLED_BLOCKS | 1
 
 
-def counting_copy(text: str, kernel: str, blocks: int, threads: int) -> Copy:
-    """Raises a ValueError that says why there can be none."""
-    pieces = ptx.parse(text)
-    _refuse(functions := ptx.reachable(pieces, kernel))
-    writer = _Writer({found[2] for found in ptx.VARIABLE.finditer(text)}, stride := _stride(blocks))
+def _rewritten(
+    pieces: Sequence[str | Function], functions: Sequence[Function], writer: _Writer, threads: int
+) -> str:
+    """Return the module with counting copies of these `functions`, and without its other kernels."""
     written = []
     for piece in pieces:
         if isinstance(piece, str):
@@ -218,34 +254,52 @@ def counting_copy(text: str, kernel: str, blocks: int, threads: int) -> Copy:
         elif piece.name in STAND_INS:
             written.append(f"{piece.head.removeprefix('.extern')} {{ {STAND_INS[piece.name]} }}")
         elif not piece.body:
-            written += [] if piece.is_kernel else [f"{piece.head};"]
+            if not piece.is_kernel:
+                written.append(f"{piece.head};")
         elif any(piece is function for function in functions):
             written.append(writer.function(piece, threads))
         elif not piece.is_kernel:
             written.append("\n".join([piece.head, "{", *(statement.text for statement in piece.body)]))
-    if len(sites := writer.sites) > MOST_SITES:
-        raise ValueError(f"it has over {MOST_SITES:,} branches and accesses")
-    logs, used = (
-        sum(bool(site.kind) for site in sites),
-        " ".join(s.operands for f in functions for s in f.body),
-    )
+    return "\n".join(written)
+
+
+def _used_variables(pieces: Sequence[str | Function], functions: Sequence[Function]) -> list[str]:
+    """Return the module's global and constant variables that the functions name, as `Copy` lists them."""
+    operands = " ".join(statement.operands for function in functions for statement in function.body)
     between = " ".join(piece for piece in pieces if isinstance(piece, str))
-    variables = [
-        "=" * ("=" in rest) + name
-        for space, name, rest in ptx.VARIABLE.findall(between)
-        if space in ("global", "const") and re.search(rf"(?<![\w$]){re.escape(name)}(?![\w$])", used)
-    ]
-    copy = Copy(
-        "", variables, sites, blocks / len(range(stride // 2, blocks, stride)), 5 if logs <= 64 else 2
+    variables = []
+    for space, name, rest in ptx.VARIABLE.findall(between):
+        if space in ("global", "const") and re.search(rf"(?<![\w$]){re.escape(name)}(?![\w$])", operands):
+            variables.append(f"={name}" if "=" in rest else name)
+    return variables
+
+
+def counting_copy(text: str, kernel: str, blocks: int, threads: int) -> Copy:
+    """Return a counting copy of a kernel in this PTX, for a launch of so many blocks and threads.
+
+    If there can be none, raise a ValueError that says why.
+    """
+    pieces = ptx.parse(text)
+    functions = ptx.reachable(pieces, kernel)
+    _refuse(functions)
+    stride = _stride(blocks)
+    writer = _Writer({name for _, name, _ in ptx.VARIABLE.findall(text)}, stride)
+    module = _rewritten(pieces, functions, writer, threads)
+    sites = writer.sites
+    if len(sites) > MOST_SITES:
+        raise ValueError(f"it has over {MOST_SITES:,} branches and accesses")
+
+    logs = _count_logs(sites)
+    running_blocks = len(range(stride // 2, blocks, stride))
+    bits = LONG_LOG_BITS if logs <= MOST_LONG_LOGS else SHORT_LOG_BITS
+    copy = Copy("", _used_variables(pieces, functions), sites, blocks / running_blocks, bits)
+
+    words = WARP * (len(sites) + logs * copy.log_rows)
+    template = Path(__file__).with_name("counting.ptx").read_text()
+    counting = template.format(
+        words=words, bits=bits, most_shift=MOST_SHIFT, stride=stride, block_number=BLOCK_NUMBER
     )
-    helpers = Path(__file__).with_name("counting.ptx").read_text()
-    words = 32 * (len(sites) + logs * copy.log_rows)
-    helpers = helpers.format(
-        words=words, bits=copy.bits, most_shift=MOST_SHIFT, stride=stride, block_number=BLOCK_NUMBER
-    )
-    text = re.sub(
-        r"<log (\d+)>", lambda found: str(len(sites) + int(found[1]) * copy.log_rows), "\n".join(written)
-    )
-    text = re.sub(rf"\b({'|'.join(STAND_INS)})\b", r"slowcase_\1", text)
-    copy.text = re.sub(r"\.address_size 64", lambda found: f"{found[0]}\n{helpers}", text, count=1)
+    module = re.sub(r"<log (\d+)>", lambda log: str(len(sites) + int(log[1]) * copy.log_rows), module)
+    module = re.sub(rf"\b({'|'.join(STAND_INS)})\b", r"slowcase_\1", module)
+    copy.text = re.sub(r"\.address_size 64", lambda directive: f"{directive[0]}\n{counting}", module, count=1)
     return copy

@@ -1,4 +1,4 @@
-"""NVIDIA's side: compile with NVRTC, and read SASS with cuobjdump."""
+"""Compile for NVIDIA with NVRTC, and read SASS with cuobjdump."""
 
 import os
 import re
@@ -17,10 +17,13 @@ WIDTHS = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
 
 
 def _width(opcode: str) -> int | None:
+    """Return the bytes that one thread loads or stores with this opcode, or None for a bulk copy."""
     mnemonic, *parts = opcode.split(".")
     if mnemonic == "LDSM":
         return 4 * int(parts[-1]) if parts[-1] in ("2", "4") else 4
-    return None if mnemonic.startswith("U") else next((WIDTHS[p] for p in parts if p in WIDTHS), 4)
+    if mnemonic.startswith("U"):
+        return None
+    return next((WIDTHS[part] for part in parts if part in WIDTHS), 4)
 
 
 SASS = Dialect(
@@ -35,22 +38,24 @@ SASS = Dialect(
 
 
 def _copies_of(name: str) -> list[Path]:
-    """The toolkit's, and the copy that Triton ships. Either may be too old for a card."""
+    """Return the toolkit's copy of a tool, and the one in Triton. Either may be too old for a card."""
     triton = find_spec("triton")
     bundled = Path(triton.origin).parent / "backends/nvidia/bin" if triton and triton.origin else ""
-    if found := list(filter(None, [shutil.which(name), shutil.which(name, path=bundled)])):
-        return list(map(Path, found))
-    raise MissingTool(f"Disassembly needs {name}: install Triton or the CUDA toolkit.")
+    copies = [Path(path) for path in (shutil.which(name), shutil.which(name, path=bundled)) if path]
+    if not copies:
+        raise MissingTool(f"Disassembly needs {name}: install Triton or the CUDA toolkit.")
+    return copies
 
 
 def _header_folders() -> list[str]:
-    """For such headers as cuda_fp16.h, found as CuPy finds them."""
+    """Return the -I flags for such headers as cuda_fp16.h, found as CuPy finds them."""
     from cuda.pathfinder import find_nvidia_header_directory
 
     return [f"-I{folder}" for name in ("cudart", "cccl") if (folder := find_nvidia_header_directory(name))]
 
 
 def compile_source(source: str, target: str, options: Sequence[str]) -> bytes:
+    """Compile device code for a target such as sm_90, and return the cubin."""
     try:
         from cuda.bindings import nvrtc
     except ImportError:
@@ -59,24 +64,29 @@ def compile_source(source: str, target: str, options: Sequence[str]) -> bytes:
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(flags), flags) != (nvrtc.nvrtcResult.NVRTC_SUCCESS,):
-            nvrtc.nvrtcGetProgramLog(program, log := bytes(nvrtc.nvrtcGetProgramLogSize(program)[1]))
+            log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
             raise UsageError(f"The kernel does not compile for {target}:\n{log[:-1].decode()}")
-        nvrtc.nvrtcGetCUBIN(program, cubin := bytes(nvrtc.nvrtcGetCUBINSize(program)[1]))
+        cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
         return cubin
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def find_nvcc() -> str | None:
+    """Return the path of nvcc, on the PATH or else in the toolkit's folder, or None if there is none."""
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
     return shutil.which("nvcc") or shutil.which("nvcc", path=toolkit)
 
 
 def cuobjdump(file: Path, *flags: str) -> str:
+    """Return what cuobjdump prints for a file."""
     return run_tool("cuobjdump", file, *flags)
 
 
 def run_tool(name: str, file: Path, *flags: str) -> str:
+    """Return what one of the toolkit's programs prints for a file, from the first copy that can read it."""
     for tool in _copies_of(name):
         # cuobjdump runs nvdisasm, which lies beside it.
         done = subprocess.run(
@@ -95,14 +105,19 @@ def run_tool(name: str, file: Path, *flags: str) -> str:
 
 
 def read(binary: bytes, name: str) -> Disassembly:
+    """Summarize the kernel with this symbol in a cubin's bytes."""
     with tempfile.TemporaryDirectory() as folder:
-        (cubin := Path(folder) / "kernel.cubin").write_bytes(binary)
+        cubin = Path(folder) / "kernel.cubin"
+        cubin.write_bytes(binary)
         return read_file(cubin, name)
 
 
 def read_file(file: Path, name: str, target: str | None = None) -> Disassembly:
-    """Where several of a program's parts have the kernel, from the first."""
-    parts = cuobjdump(file, "-sass", "-res-usage", "-fun", name, *(["-arch", target] if target else []))
+    """Summarize the kernel with this symbol in a binary file, from the first of its parts that has it."""
+    flags = ["-sass", "-res-usage", "-fun", name]
+    if target:
+        flags += ["-arch", target]
+    parts = cuobjdump(file, *flags)
     text = next((part for part in parts.split("Fatbin elf code:") if "Function : " in part), "")
     built_for = re.search(r"code for (sm_\d+)", text)
     if target and built_for and built_for[1] != target.rstrip("af"):  # -arch means nothing for a lone cubin
@@ -116,7 +131,9 @@ def read_file(file: Path, name: str, target: str | None = None) -> Disassembly:
         instructions.pop()
     if not instructions:
         raise UsageError(f'There is no kernel called {name!r} in the code. Is it declared extern "C"?')
-    targets = [re.search(r"\bBRA\b.* (0x\w+)$", line) for line in instructions]
-    jumps = [(position, positions[int(to[1], 16)]) for position, to in enumerate(targets) if to]
+    jumps = []
+    for position, line in enumerate(instructions):
+        if jump := re.search(r"\bBRA\b.* (0x\w+)$", line):
+            jumps.append((position, positions[int(jump[1], 16)]))
     usage = {key: int(value) for key, value in re.findall(r"\b(REG|STACK|SHARED):(\d+)", text)}
     return summarize(SASS, instructions, jumps, (usage["REG"], usage["SHARED"], usage["STACK"]))

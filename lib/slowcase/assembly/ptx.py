@@ -14,6 +14,8 @@ VARIABLE = re.compile(
     r"\.(global|const|shared|local)\s(?:\s*\.\w+(?:\s+\d+|\([^;]*?\)+)?)+\s+([\w$]+)([^;]*);"
 )
 BITS = re.compile(r"(?:[usbf]|bf)(\d+)(x2)?")
+SPACES = ("global", "shared", "local", "param", "const")
+DEFAULT_BITS = 32  # of an opcode that names no type
 
 
 class Statement(NamedTuple):
@@ -28,29 +30,37 @@ class Statement(NamedTuple):
 
     @property
     def parts(self) -> list[str]:
+        """The opcode's parts between its dots, each without a qualifier such as ::cta."""
         return [part.partition("::")[0] for part in self.opcode.split(".")]
 
     @property
     def space(self) -> str:
-        """Empty for a generic address."""
-        return next((p for p in self.parts if p in ("global", "shared", "local", "param", "const")), "")
+        """The state space that the opcode names, which is empty for a generic address."""
+        return next((part for part in self.parts if part in SPACES), "")
 
     @property
     def width(self) -> int:
         """The bytes that one thread loads or stores."""
-        bits = next(
-            (int(found[1]) * (2 if found[2] else 1) for found in map(BITS.fullmatch, self.parts) if found), 32
-        )
-        return bits // 8 * next((int(part[1]) for part in self.parts if part in ("v2", "v4", "v8")), 1)
+        bits = DEFAULT_BITS
+        for part in self.parts:
+            if data_type := BITS.fullmatch(part):
+                bits = int(data_type[1])
+                if data_type[2]:  # a packed pair, such as f16x2
+                    bits *= 2
+                break
+        elements = next((int(part[1]) for part in self.parts if part in ("v2", "v4", "v8")), 1)
+        return bits // 8 * elements
 
     @property
     def addresses(self) -> list[tuple[str, int]]:
-        """Each a register or variable, and an offset."""
-        found = re.findall(r"\[\s*([%\w$]+)\s*(?:\+\s*(-?\w+))?\s*\]", self.operands)
-        return [(base, int(offset or "0", 0)) for base, offset in found]
+        """The operands in brackets, each as a register or variable and an offset."""
+        bracketed = re.findall(r"\[\s*([%\w$]+)\s*(?:\+\s*(-?\w+))?\s*\]", self.operands)
+        return [(base, int(offset or "0", 0)) for base, offset in bracketed]
 
 
 class Function(NamedTuple):
+    """A kernel or a device function. `head` is its text up to the opening brace."""
+
     name: str
     is_kernel: bool
     head: str
@@ -58,39 +68,62 @@ class Function(NamedTuple):
 
 
 def _statements(text: str, start: int, line: int) -> Iterator[tuple[Statement, int]]:
-    """Up to the brace that closes the function, each with where it ends."""
+    """Yield each statement and where it ends, from `start` to the brace that closes the function."""
     depth = 1
     while depth:
-        if not (found := STATEMENT.match(text, start)):
+        match = STATEMENT.match(text, start)
+        if not match:
             raise ValueError(f"line {line} of its PTX is not understood")
-        own, start = found[0].lstrip(), found.end()
-        line += found[0].count("\n")
-        depth += {"{": 1, "}": -1}.get(own, 0)
-        yield Statement(own, line, *(part.strip() for part in found.groups(""))), start
+        written = match[0].lstrip()
+        start = match.end()
+        line += match[0].count("\n")
+        if written == "{":
+            depth += 1
+        elif written == "}":
+            depth -= 1
+        yield Statement(written, line, *(part.strip() for part in match.groups(""))), start
+
+
+def _without_comments(text: str) -> str:
+    """Remove the comments but for their line breaks, so that lines keep their numbers."""
+
+    def kept(match: re.Match[str]) -> str:
+        is_string = match[0].startswith('"')
+        return match[0] if is_string else "\n" * match[0].count("\n")
+
+    return COMMENT.sub(kept, text)
 
 
 def parse(text: str) -> list[str | Function]:
-    """The functions, and the text between them."""
-    text = COMMENT.sub(lambda found: found[0] if found[0][0] == '"' else "\n" * found[0].count("\n"), text)
+    """Return the functions and the text between them, in their order."""
+    text = _without_comments(text)
     pieces: list[str | Function] = []
-    position, line = 0, 1
+    position = 0
+    line = 1
     while head := HEAD.search(text, position):
         pieces.append(text[position : head.start()])
         line += text.count("\n", position, head.end())
-        body = list(_statements(text, head.end(), line)) if head[0].endswith("{") else []
-        pieces.append(Function(head[2], head[1] == "entry", head[0][:-1], [one for one, _ in body]))
-        position, line = (body[-1][1], body[-1][0].line) if body else (head.end(), line)
+        position = head.end()
+        body = []
+        if head[0].endswith("{"):
+            for statement, end in _statements(text, position, line):
+                body.append(statement)
+                position = end
+            line = body[-1].line
+        pieces.append(Function(name=head[2], is_kernel=head[1] == "entry", head=head[0][:-1], body=body))
     return [*pieces, text[position:]]
 
 
 def reachable(pieces: list[str | Function], kernel: str) -> list[Function]:
-    """The kernel first, and then the functions that it may call."""
+    """Return the kernel, and then the functions that it may call."""
     functions = [piece for piece in pieces if isinstance(piece, Function)]
-    by_name = {function.name: function for function in sorted(functions, key=lambda one: bool(one.body))}
+    # Definitions are sorted last, so that they replace the declarations of the same name.
+    functions.sort(key=lambda function: bool(function.body))
+    by_name = {function.name: function for function in functions}
     if kernel not in by_name:
         raise ValueError("its PTX does not hold it")
-    found = [by_name.pop(kernel)]
-    for function in found:
+    reached = [by_name.pop(kernel)]
+    for function in reached:  # which grows on the way
         words = set(re.findall(r"[\w$]+", " ".join(statement.operands for statement in function.body)))
-        found += [by_name.pop(name) for name in sorted(words & by_name.keys())]
-    return found
+        reached += [by_name.pop(name) for name in sorted(words & by_name.keys())]
+    return reached

@@ -1,4 +1,4 @@
-"""The vendor-neutral summary of a kernel's instructions."""
+"""Summarize a kernel's instructions in terms that hold for both vendors."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import TypedDict
 
 
 class Disassembly(TypedDict):
-    """Counts are of instructions in the code, not of how often they run."""
+    """A kernel's machine code, summarized. Counts are of instructions in the code, not of their runs."""
 
     instructions: list[str]
     loads: dict[str, int]  # from global memory, by width in bytes, or "bulk"
@@ -24,7 +24,7 @@ class Disassembly(TypedDict):
 
 @dataclass(frozen=True)
 class Dialect:
-    """Patterns that match the start of an opcode."""
+    """One vendor's names for each kind of instruction, as patterns that match the start of an opcode."""
 
     load: str
     store: str
@@ -41,7 +41,10 @@ def summarize(
     jumps: Sequence[tuple[int, int]],
     usage: tuple[int, int, int],
 ) -> Disassembly:
-    """`jumps` are pairs of positions, from and to. `usage` is registers, shared bytes and local bytes."""
+    """Count a kernel's loads, stores, atomics and matrix instructions, and find its compare-and-swap loops.
+
+    `jumps` are pairs of positions, from and to. `usage` is registers, shared bytes and local bytes.
+    """
     opcodes = [re.sub(r"^@\S+ ", "", line).split()[0] for line in instructions]
 
     def matching(pattern: str) -> list[str]:
@@ -51,7 +54,9 @@ def summarize(
         counts = Counter(dialect.width(opcode) or 0 for opcode in matching(pattern))
         return {str(width or "bulk"): count for width, count in sorted(counts.items())}
 
-    loops, native = {}, []
+    registers, shared_bytes, local_bytes = usage
+    loops = {}
+    native = []
     for position, opcode in enumerate(opcodes):
         around = [range(to, source + 1) for source, to in jumps if to <= position <= source]
         if re.match(dialect.swap, opcode) and around:
@@ -67,7 +72,7 @@ def summarize(
         atomics=dict(Counter(native)),
         loops=list(loops.values()),
         matrix=dict(Counter(matching(dialect.matrix))),
-        registers=usage[0],
-        shared_bytes=usage[1],
-        local_bytes=usage[2],
+        registers=registers,
+        shared_bytes=shared_bytes,
+        local_bytes=local_bytes,
     )

@@ -1,4 +1,4 @@
-"""`disassemble`: a kernel and a target in, a summary out."""
+"""Provide `disassemble`, which takes any kind of kernel and a target, and returns a summary of its code."""
 
 import os
 import re
@@ -15,14 +15,14 @@ from slowcase.errors import UsageError
 def disassemble(
     kernel: Any, target: str, options: Sequence[str] = (), *, name: str | None = None
 ) -> Disassembly:
-    """Summarize a kernel's machine code. Needs no GPU; docs/disassembly.md lists the fields.
+    """Summarize a kernel's machine code. This needs no GPU; docs/disassembly.md lists the fields.
 
     Args:
         kernel: A `cupy.RawKernel`, a kernel that Triton compiled for `target`, one of the casebook's, or
             the path of a .cu file, a cubin, a shared library or an executable.
-        target: Such as "sm_90" or "gfx942".
+        target: The architecture, such as "sm_90" or "gfx942".
         options: More flags for the compiler, such as ["-munsafe-fp-atomics"].
-        name: Of the kernel, or enough of it, if a file has several.
+        name: The kernel's name, or enough of it, if a file has several.
     """
     if not re.fullmatch(r"sm_\d+[af]?|gfx[0-9a-f]+", target):
         raise UsageError(f"{target!r} is not a target such as 'sm_90' or 'gfx942'.")
@@ -45,12 +45,13 @@ def disassemble(
 
 
 def disassemble_all(builds: Mapping[str, Sequence[Any]]) -> dict[str, Disassembly]:
-    """Side by side, from each name's arguments for `disassemble`."""
+    """Disassemble several kernels in parallel. `builds` has each name's arguments for `disassemble`."""
     with ThreadPoolExecutor() as pool:
         return dict(zip(builds, pool.map(lambda build: disassemble(*build), builds.values()), strict=True))
 
 
 def _from_triton(kernel: Any, target: str, options: Sequence[str]) -> Disassembly:
+    """Summarize the code that Triton has compiled already, which must be for `target`."""
     arch = kernel.metadata.target.arch
     built_for = arch if isinstance(arch, str) else f"sm_{arch}"
     if options or target not in (built_for, built_for + "a"):

@@ -1,4 +1,4 @@
-"""Text into HTML and CSV, such that it stays text."""
+"""Turn text into HTML and CSV, such that it stays text."""
 
 import csv
 import io
@@ -16,28 +16,35 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+|inf)(e[+-]?\d+)?", re.IGNORECASE)
 
 
 def markdown(text: str) -> str:
+    """Return markdown as HTML. Any HTML in the text is escaped."""
     return str(_MARKDOWN(text))
 
 
 def code(text: str, language: str) -> str:
-    """On a ground of its own, since its colours cannot follow JupyterLab's theme."""
+    """Return highlighted code as HTML.
+
+    It is on a ground of its own, since its colours cannot follow JupyterLab's theme.
+    """
     look = HtmlFormatter(noclasses=True, nobackground=True, prestyles="background: #f6f8fa; color: #1c2128")
     return str(highlight(text, get_lexer_by_name(language), look))
 
 
 def slug(text: str) -> str:
+    """Return the text's words in lower case, joined by hyphens."""
     return "-".join(re.findall(r"[^\W_]+", text.lower()))
 
 
 def claim_anchor(text: str) -> str:
+    """Return the id by which a link reaches a claim on its page."""
     return f"claim_{slug(text)}"
 
 
 def to_csv(rows: Iterable[Iterable[object]]) -> str:
-    """A cell that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """Return the rows as CSV. A cell that a spreadsheet would run as a formula gets an apostrophe first."""
 
     def inert(cell: object) -> str:
-        text = "" if cell is None or cell != cell else str(cell)
+        is_missing = cell is None or cell != cell  # only NaN differs from itself
+        text = "" if is_missing else str(cell)
         risky = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
         return f"'{text}" if risky else text
 

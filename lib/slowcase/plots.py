@@ -1,8 +1,9 @@
-"""The casebook's way of drawing: one colour a contender, labels on the lines, the ceiling shown."""
+"""Draw in the casebook's way: one colour for each contender, labels on the lines, and the ceiling shown."""
 
 import base64
 import copy
 import io
+import math
 import warnings
 from collections.abc import Sequence
 from html import escape
@@ -17,18 +18,31 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 DPI = 150
-WIDTH, PHONE_WIDTH = 9, 5.2  # inches
+WIDTH = 9  # inches, as are the next two
+PHONE_WIDTH = 5.2
+MAX_HEIGHT = 100
+
 LABELS = {"gbs": "GB/s", "tflops": "TFLOP/s", "time_us": "time (µs)", "value": "value (unit not given)"}
-LABEL_POINTS, MAX_LABEL = 9, 60
-HANGING = "slowcase-caption"
+LABEL_POINTS = 9
+LABEL_SPACING = 1.35  # between the labels of lines, in their own heights
+POINTS_PER_INCH = 72
+MAX_LABEL = 60  # characters
+HANGING = "slowcase-caption"  # the id of a caption that hangs below its figure
+
+# An axis gets a log scale if its largest value is about so many times its smallest, or more.
+LOG_SPREAD_OF_SIZES = 8
+LOG_SPREAD_OF_RESULTS = 20
+LEAST_SHARE_OF_POWERS = 0.5  # of the sizes that are powers of two, for the scale to have base 2
+LONG_TICK = 10_000  # from here on, a tick's label is long
+
 MARKERS = "osD^vP<>Xh"
 _MORE = ["black", "teal", "navy", "magenta", "darkgreen", "maroon", "indigo", "salmon", "slategray", "peru"]
 _PALETTE = sns.color_palette("tab10") + sns.color_palette(_MORE)
-_slots: dict[str, int] = {}
+_slots: dict[str, int] = {}  # each name's place in the palette
 
 
 class _Figure(Figure):
-    """Shows in a notebook without pyplot, so no backend setting can make it vanish."""
+    """A figure that shows in a notebook without pyplot, so that no backend setting can make it vanish."""
 
     caption = ""
 
@@ -37,22 +51,29 @@ class _Figure(Figure):
 
 
 def _png(drawn: Figure, **options: Any) -> bytes:
-    drawn.savefig(buffer := io.BytesIO(), format="png", **options)
+    buffer = io.BytesIO()
+    drawn.savefig(buffer, format="png", **options)
     return buffer.getvalue()
 
 
 def _literal(text: object, most: int = MAX_LABEL) -> str:
+    """Return the text cut to length, and escaped so that matplotlib does not take it for mathematics."""
     return str(text)[:most].replace("$", r"\$")
 
 
 def style(name: str) -> dict[str, Any]:
-    """The colour and marker that a name gets at first use, and keeps."""
+    """Return the colour and marker that a name gets at its first use, and keeps."""
     slot = _slots.setdefault(name, len(_slots))
-    return {"color": _PALETTE[slot % len(_PALETTE)], "marker": MARKERS[(slot + slot // 10) % len(MARKERS)]}
+    # Each round through the markers starts one later, so that a colour comes back with another marker.
+    marker = MARKERS[(slot + slot // len(MARKERS)) % len(MARKERS)]
+    return {"color": _PALETTE[slot % len(_PALETTE)], "marker": marker}
 
 
 def reserve(library: str, fix: str, *others: str) -> None:
-    """Call it first: the two then have the same colours on every page, and `others` the next clearest."""
+    """Give the library and the fix the same colours on every page, and `others` the next clearest.
+
+    Call it before anything is drawn.
+    """
     for name in (library, fix, *others):
         style(name)
 
@@ -60,8 +81,12 @@ def reserve(library: str, fix: str, *others: str) -> None:
 def figure(
     panels: int = 1, height: float = 3.8, across: int = 4, **sharing: Any
 ) -> tuple[Figure, list[Axes]]:
+    """Return a figure and its panels, in rows of at most `across` that are each `height` inches high.
+
+    `sharing` goes to matplotlib's `subplots`, as in `sharey=True`.
+    """
     across = min(panels, across)
-    rows = -(-panels // across)
+    rows = math.ceil(panels / across)
     drawn = _Figure(figsize=(WIDTH, height * rows), layout="constrained")
     with sns.axes_style("whitegrid", {"grid.color": "0.92"}):
         axes = list(drawn.subplots(rows, across, squeeze=False, **sharing).flat)
@@ -72,7 +97,10 @@ def figure(
 
 
 def add_caption(drawn: Figure, caption: str) -> None:
-    """Our own layout makes room for it. In another's figure it hangs below, clear of any label."""
+    """Put a caption at the bottom right, in place of an earlier one.
+
+    Our own layout makes room for it. In another's figure it hangs below, clear of any label.
+    """
     for earlier in [text for text in drawn.texts if text.get_gid() == HANGING]:
         earlier.remove()
     look: dict[str, Any] = {"x": 0.995, "ha": "right", "fontsize": 8, "color": "0.4"}
@@ -95,16 +123,19 @@ def _stack(drawn: Figure) -> None:
         return
     grid = drawn.add_gridspec(len(panels), 1)
     for row, (ax, *twins) in enumerate(panels.values()):
-        for each in (ax, *twins):
-            each.set_subplotspec(grid[row])
+        for twin in (ax, *twins):
+            twin.set_subplotspec(grid[row])
         ax.tick_params(labelleft=True, labelbottom=True)
-        ax.set_xlabel(ax.get_xlabel() or max(o.get_xlabel() for o in ax.get_shared_x_axes().get_siblings(ax)))
-        ax.set_ylabel(ax.get_ylabel() or max(o.get_ylabel() for o in ax.get_shared_y_axes().get_siblings(ax)))
+        sharing_x = ax.get_shared_x_axes().get_siblings(ax)
+        sharing_y = ax.get_shared_y_axes().get_siblings(ax)
+        ax.set_xlabel(ax.get_xlabel() or max(sibling.get_xlabel() for sibling in sharing_x))
+        ax.set_ylabel(ax.get_ylabel() or max(sibling.get_ylabel() for sibling in sharing_y))
     drawn.set_figheight(0.9 * drawn.get_figheight() * len(panels) / rows)
     drawn.set_layout_engine("constrained")
 
 
 def _for_a_phone(drawn: Figure) -> Figure:
+    """Return a narrow copy of the figure, with its panels stacked."""
     narrow = copy.deepcopy(drawn)
     _stack(narrow)
     narrow.set_figwidth(min(drawn.get_figwidth(), PHONE_WIDTH))
@@ -115,7 +146,7 @@ def _for_a_phone(drawn: Figure) -> Figure:
 
 
 def image(drawn: Figure, alt: str, caption: str) -> str:
-    """An HTML element that holds the figure, and a narrow one for phones."""
+    """Return an HTML element that holds the figure, and a narrow copy of it for phones."""
 
     def address(shown: Figure, **options: Any) -> str:
         return "data:image/png;base64," + base64.b64encode(_png(shown, dpi=DPI, **options)).decode()
@@ -132,62 +163,81 @@ def image(drawn: Figure, alt: str, caption: str) -> str:
 
 
 def ceiling(ax: Axes, value: float, label: str = "", vertical: bool = False) -> None:
-    (ax.axvline if vertical else ax.axhline)(value, color="0.25", linestyle="--", linewidth=1)
-    where = {"xy": (value, 1), "xycoords": ("data", "axes fraction"), "ha": "center"} if vertical else {}
-    placement: dict[str, Any] = {"xy": (0.01, value), "xycoords": ("axes fraction", "data")} | where
+    """Draw a labelled, dashed line at a limit, such as the peak bandwidth."""
+    look: dict[str, Any] = {"color": "0.25", "linestyle": "--", "linewidth": 1}
+    placement: dict[str, Any]
+    if vertical:
+        ax.axvline(value, **look)
+        placement = {"xy": (value, 1), "xycoords": ("data", "axes fraction"), "ha": "center"}
+    else:
+        ax.axhline(value, **look)
+        placement = {"xy": (0.01, value), "xycoords": ("axes fraction", "data")}
     ax.annotate(label, xytext=(0, 3), textcoords="offset points", fontsize=8, color="0.25", **placement)
 
 
 def _tick(value: float, _: object) -> str:
+    """Return a tick's label. Whole thousands and millions are shortened, as in 20k and 3M."""
     for unit, size in (("M", 1e6), ("k", 1e3)):
-        if value >= max(size, 1e4) and value % size == 0:
+        if value >= max(size, LONG_TICK) and value % size == 0:
             return f"{value / size:g}{unit}"
     return f"{value:,.0f}" if value >= 1 else f"{value:g}"
 
 
 def log_scale(ax: Axes, axes: Literal["x", "y", "xy"], base: int = 10) -> None:
+    """Give one axis or both a log scale, with plain numbers at its ticks."""
     for axis in axes:
-        (ax.set_xscale if axis == "x" else ax.set_yscale)("log", base=base)
+        if axis == "x":
+            ax.set_xscale("log", base=base)
+        else:
+            ax.set_yscale("log", base=base)
         ticks = ax.xaxis if axis == "x" else ax.yaxis
         ticks.set_major_formatter(FuncFormatter(_tick))
         ticks.set_minor_formatter(NullFormatter())
 
 
 def _scale_sizes(ax: Axes, sizes: pd.Series) -> None:
-    if 0 < 8 * sizes.min() <= sizes.max():
-        base = 2 if (np.log2(sizes) % 1 == 0).mean() >= 0.5 else 10
+    """Give the x axis a log scale if the sizes lie far apart, with base 2 if they are powers of two."""
+    if 0 < LOG_SPREAD_OF_SIZES * sizes.min() <= sizes.max():
+        share_of_powers = (np.log2(sizes) % 1 == 0).mean()
+        base = 2 if share_of_powers >= LEAST_SHARE_OF_POWERS else 10
         log_scale(ax, "x", base)
-        if base == 2 and sizes.max() > 10_000:  # matplotlib leaves room only for short labels
+        if base == 2 and sizes.max() > LONG_TICK:  # matplotlib leaves room only for short labels
             ax.xaxis.set_major_locator(LogLocator(base, numticks=5))
 
 
 def _span(ax: Axes, axis: Literal["x", "y"], values: pd.Series) -> None:
-    """From zero, or on a log scale where the values lie far apart."""
-    if values.max() > 20 * values.min():
+    """Start the axis from zero, or give it a log scale where the values lie far apart."""
+    if values.max() > LOG_SPREAD_OF_RESULTS * values.min():
         log_scale(ax, axis)
     else:
         ax.set(**{f"{axis}lim": (0, None)})
 
 
+def _label(name: object) -> str:
+    """Return the label of a line or a mark. `label_lines` knows its own by the space in front."""
+    return f" {_literal(name)}"
+
+
 def lines(ax: Axes, table: pd.DataFrame, x: str, y: str, by: str = "contender") -> None:
-    """A line for each value of `by`, broken where there is no result. Text on `x` keeps its order."""
-    positions = table[x] if pd.api.types.is_numeric_dtype(table[x]) else table[x].map(_literal)
+    """Draw a line for each value of `by`, broken where there is no result. Text on `x` keeps its order."""
+    is_numeric = pd.api.types.is_numeric_dtype(table[x])
+    positions = table[x] if is_numeric else table[x].map(_literal)
     for name, rows in table.assign(**{x: positions}).groupby(by, sort=False):
         if rows[y].notna().any():
-            rows = rows.sort_values(x) if pd.api.types.is_numeric_dtype(positions) else rows
+            ordered = rows.sort_values(x) if is_numeric else rows
             ax.plot(
-                rows[x], rows[y], label=f" {_literal(name)}", markersize=4, linewidth=1.5, **style(str(name))
+                ordered[x], ordered[y], label=_label(name), markersize=4, linewidth=1.5, **style(str(name))
             )
 
 
 def columns(ax: Axes, wide: pd.DataFrame) -> None:
-    """A line for each column, against the index."""
+    """Draw a line for each column, against the index."""
     for name, column in wide.items():
         lines(ax, pd.DataFrame({"contender": name, "x": wide.index, "y": column.to_numpy()}), "x", "y")
 
 
 def _heights(ax: Axes, line: Line2D) -> np.ndarray:
-    """As shares of the panel's."""
+    """Return the heights of a line's points, as shares of the panel's height."""
     values = np.asarray(line.get_ydata(), dtype=float)
     points = [(1, value) for value in values[np.isfinite(values)]]
     return (ax.transScale + ax.transLimits).transform(points)[:, 1]
@@ -198,46 +248,46 @@ def label_lines(ax: Axes) -> None:
     ax.autoscale_view()
     named = [line for line in ax.get_lines() if str(line.get_label()).startswith(" ")]
     paths = [_heights(ax, line) for line in named]
-    gap = 1.35 * LABEL_POINTS / (ax.bbox.height / ax.figure.dpi * 72)
+    panel_points = ax.bbox.height / ax.figure.dpi * POINTS_PER_INCH
+    gap = LABEL_SPACING * LABEL_POINTS / panel_points
     # Lines that end together are ordered by where they ran, which is how a reader tells them apart.
     order = np.argsort([path[-1] + np.clip(path.mean() - path[-1], -gap, gap) / 2 for path in paths])
-    above = 1 + gap
+    height = 1 + gap
     for rank, index in enumerate(order[::-1]):
-        above = max(min(paths[index][-1], above - gap), (len(named) - 1 - rank) * gap)
-        text, colour = str(named[index].get_label()), named[index].get_color()
+        # A label goes at its line's end, but under the label before, and leaves room for those to come.
+        room_below = (len(named) - 1 - rank) * gap
+        height = max(min(paths[index][-1], height - gap), room_below)
+        text = str(named[index].get_label())
+        colour = named[index].get_color()
         ax.annotate(
-            text, (1, above), xycoords="axes fraction", va="center", color=colour, fontsize=LABEL_POINTS
+            text, (1, height), xycoords="axes fraction", va="center", color=colour, fontsize=LABEL_POINTS
         )
 
 
 def dot_columns(ax: Axes, wide: pd.DataFrame) -> None:
-    """A row for each of the index, with a mark for each column."""
+    """Draw a row for each value of the index, with a mark on it for each column."""
     names = [" ".join(map(str, key)) if isinstance(key, tuple) else key for key in wide.index]
-    dots(
-        ax,
-        wide.set_axis(names).rename_axis("row").reset_index().melt("row", var_name="contender"),
-        "row",
-        "value",
-    )
+    table = wide.set_axis(names).rename_axis("row").reset_index().melt("row", var_name="contender")
+    dots(ax, table, "row", "value")
 
 
 def dots(ax: Axes, table: pd.DataFrame, row: str, x: str, by: str = "contender") -> None:
-    """A row for each value of `row`, with a mark on it for each value of `by`."""
+    """Draw a row for each value of `row`, with a mark on it for each value of `by`."""
     order = list(dict.fromkeys(table[row]))
     for name, rows in table.groupby(by, sort=False):
         if rows[x].notna().any():
             heights = [order.index(value) for value in rows[row]]
-            ax.scatter(
-                rows[x], heights, label=f" {_literal(name)}", s=26, alpha=0.85, zorder=3, **style(str(name))
-            )
+            ax.scatter(rows[x], heights, label=_label(name), s=26, alpha=0.85, zorder=3, **style(str(name)))
     ax.set_yticks(range(len(order)), [_literal(value) for value in order])
     ax.set_ylim(len(order) - 0.5, -0.5)
 
 
 def legend(drawn: Figure, across: int = 5) -> None:
-    """One legend above all panels, for marks that have no line to label."""
-    pairs = (zip(*ax.get_legend_handles_labels(), strict=True) for ax in drawn.axes)
-    handles = {label: handle for pair in pairs for handle, label in pair}
+    """Put one legend above all panels, for marks that have no line to label."""
+    handles = {}
+    for ax in drawn.axes:
+        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
+            handles[label] = handle
     drawn.legend(
         handles.values(),
         handles,
@@ -248,41 +298,52 @@ def legend(drawn: Figure, across: int = 5) -> None:
     )
 
 
+def _race_as_lines(table: pd.DataFrame, x: str, y: str, peak: float | None) -> Figure:
+    drawn, (ax,) = figure()
+    lines(ax, table, x, y)
+    ax.set(xlabel=_literal(x), ylabel=LABELS[y])
+    _scale_sizes(ax, table[x])
+    if peak:
+        ceiling(ax, peak, "peak bandwidth")
+    if y == "time_us":
+        _span(ax, "y", table[y])
+    else:
+        ax.set_ylim(bottom=0)
+    label_lines(ax)
+    return drawn
+
+
+def _race_as_dots(table: pd.DataFrame, varying: Sequence[str], y: str, peak: float | None) -> Figure:
+    names = [
+        ", ".join(f"{axis}={row[axis]}" for axis in varying if row[axis] is not None)
+        for _, row in table.iterrows()
+    ]
+    rows = table.assign(_row=names if varying else table.contender)
+    rows = rows[rows.status == "ok"]
+    drawn, (ax,) = figure(height=min(MAX_HEIGHT, 1.6 + 0.25 * rows._row.nunique()))
+    if len(rows):
+        dots(ax, rows, "_row", y)
+        if varying:
+            legend(drawn)
+    if peak:
+        ceiling(ax, peak, "peak bandwidth", vertical=True)
+    ax.set(xlabel=LABELS[y], xlim=(0, None))
+    return drawn
+
+
 def race(table: pd.DataFrame, axes: Sequence[str], y: str, peak: float | None, caption: str) -> Figure:
-    """Lines where one numeric axis varies, else a row of marks for each case."""
+    """Draw a race's column `y`: as lines where one numeric axis varies, else a row of marks for each case."""
     varying = [axis for axis in axes if table[axis].map(str).nunique() > 1]
     if len(varying) == 1 and table[varying[0]].dtype.kind in "iuf":
-        drawn, (ax,) = figure()
-        lines(ax, table, varying[0], y)
-        ax.set(xlabel=_literal(varying[0]), ylabel=LABELS[y])
-        _scale_sizes(ax, table[varying[0]])
-        if peak:
-            ceiling(ax, peak, "peak bandwidth")
-        if y == "time_us":
-            _span(ax, "y", table[y])
-        else:
-            ax.set_ylim(bottom=0)
-        label_lines(ax)
+        drawn = _race_as_lines(table, varying[0], y, peak)
     else:
-        names = [
-            ", ".join(f"{axis}={row[axis]}" for axis in varying if row[axis] is not None)
-            for _, row in table.iterrows()
-        ]
-        rows = table.assign(_row=names if varying else table.contender)[lambda t: t.status == "ok"]
-        drawn, (ax,) = figure(height=min(100, 1.6 + 0.25 * rows._row.nunique()))
-        if len(rows):
-            dots(ax, rows, "_row", y)
-        if len(rows) and varying:
-            legend(drawn)
-        if peak:
-            ceiling(ax, peak, "peak bandwidth", vertical=True)
-        ax.set(xlabel=LABELS[y], xlim=(0, None))
+        drawn = _race_as_dots(table, varying, y, peak)
     add_caption(drawn, caption)
     return drawn
 
 
 def sweep(table: pd.DataFrame, unit: str, most_lines: int) -> Figure:
-    """`value` against the numeric column with the most values, with a line for each mix of the others.
+    """Draw `value` against the numeric column with the most values, with a line for each mix of the others.
 
     If no column is numeric, or the lines would be too many, each run gets a row of marks.
     """
@@ -305,7 +366,7 @@ def sweep(table: pd.DataFrame, unit: str, most_lines: int) -> Figure:
         label_lines(ax)
         return drawn
     rows = table.assign(_row=[", ".join(parts) for parts in names(varying)])
-    drawn, (ax,) = figure(height=min(100, 1.6 + 0.2 * rows._row.nunique()))
+    drawn, (ax,) = figure(height=min(MAX_HEIGHT, 1.6 + 0.2 * rows._row.nunique()))
     dots(ax, rows, "_row", "value")
     _span(ax, "x", table.value)
     ax.set(xlabel=unit)

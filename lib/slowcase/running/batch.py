@@ -20,11 +20,13 @@ from slowcase.site import index, ownership, pages
 from slowcase.site.summaries import Summary
 from slowcase.site.sweep import Sweep
 
-EXIT_FAILED, EXIT_INTERRUPTED = 1, 130
-REDRAW_SECONDS = 30  # a sweep's figure; after every run, it would cost the square of their number
+EXIT_FAILED = 1
+EXIT_INTERRUPTED = 130
+REDRAW_SECONDS = 30  # for a sweep's figure; redrawing after every run would cost the square of their number
 
 
 def _report(summary: Summary, out: Path) -> None:
+    """Print how a run ended, and each of its claims that does not hold."""
     if summary.failure:
         page = f"\n  How far it got: {out / summary.name}.html" if summary.has_page else ""
         print(f"{summary.name}: FAILED: {summary.failure}{page}", file=sys.stderr)
@@ -33,12 +35,16 @@ def _report(summary: Summary, out: Path) -> None:
     print(f"{summary.name}: {how}. {summary.provenance}".strip(), flush=True)
     if summary.recorded:
         print(f"  Recorded in {summary.recorded}")
-    for text in (text for text, holds in summary.claims.items() if holds is False):
-        print(f"  Does not hold: {text}")
+    for text, holds in summary.claims.items():
+        if holds is False:
+            print(f"  Does not hold: {text}")
 
 
 def _afresh(jobs: Sequence[Job]) -> list[Job]:
-    """Drops what is saved at once, so that resuming this command cannot pick up an older one's results."""
+    """Drop what the jobs have saved, and return them marked as this command's.
+
+    It is dropped at once, so that resuming this command cannot pick up an older one's results.
+    """
     for job in jobs:
         lock = pages.lock(job.out, job.page)
         with suppress(Timeout), lock.acquire(timeout=0):
@@ -48,11 +54,19 @@ def _afresh(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _overview(jobs: Sequence[Job], file: Path) -> Sweep:
-    fixed = {name: value for name, value in jobs[0].parameters.items() if name not in jobs[0].swept}
-    return Sweep(jobs[0].name + jobs[0].suffix, file.name, fixed, {job.page: job.swept for job in jobs})
+    first = jobs[0]
+    fixed = {name: value for name, value in first.parameters.items() if name not in first.swept}
+    return Sweep(first.name + first.suffix, file.name, fixed, {job.page: job.swept for job in jobs})
+
+
+def _stopping_signals() -> list[int]:
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
+        return [signal.SIGINT, signal.SIGTERM]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
 
 def prepare(out: Path) -> None:
+    """Make the output folder, and raise unless slowcase may write its index there."""
     out.mkdir(parents=True, exist_ok=True)
     if not os.access(out, os.W_OK):
         raise UsageError(f"The folder {out} cannot be written to.")
@@ -62,25 +76,26 @@ def prepare(out: Path) -> None:
 def run(
     jobs: Sequence[Job], out: Path, resume: bool, sweep: Path | None, cluster: slurm.Options | None
 ) -> int:
-    """In a folder that `prepare` has seen."""
+    """Run the jobs, and return the command's exit status. `prepare` must have checked `out` first."""
     for job in jobs:
         ownership.check(out, job.page)
     jobs = jobs if resume else _afresh(jobs)
     overview = _overview(jobs, sweep) if sweep else None
-    failures, drawn = 0, time.monotonic()
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
-    with signals.stop_on(signal.SIGINT, signal.SIGTERM, *hang_up) as stop:
+    failures = 0
+    drawn_at = time.monotonic()
+    with signals.stop_on(*_stopping_signals()) as stop:
         with closing(slurm.run(jobs, stop, cluster) if cluster else local.run(jobs, stop)) as ended:
             for summary in ended:
                 _report(summary, out)
-                failures += bool(summary.failure)
+                if summary.failure:
+                    failures += 1
                 if not overview:
                     index.add(out, summary)
                     continue
                 overview.add(summary)
-                if time.monotonic() - drawn > REDRAW_SECONDS:
+                if time.monotonic() - drawn_at > REDRAW_SECONDS:
                     index.add(out, overview.summary())
-                    drawn = time.monotonic()
+                    drawn_at = time.monotonic()
         if overview:
             index.add(out, overview.summary())
     if stop.is_set():

@@ -15,6 +15,10 @@ from slowcase.running import sweeps
 from slowcase.running.jupyter import Limits
 from slowcase.site import ownership
 
+# How much of the notebook's name, and of the swept values, goes into the name of a sweep's page.
+MAX_NAME_LENGTH = 100
+MAX_VALUES_LENGTH = 60
+
 
 @dataclass(frozen=True)
 class Job:
@@ -27,32 +31,34 @@ class Job:
     out: Path
     limits: Limits
     swept: dict[str, Any] = field(default_factory=dict)  # its place in a sweep
-    restart_mark: str | None = (
-        None  # without --resume, the command's mark: it keeps only what that command saved
-    )
-    secondary: bool = (
-        False  # in a sweep, or as another recording: it is quiet, and is not set beside recordings
-    )
+    # Without --resume, this is the command's mark, and the job keeps only what that command saved.
+    restart_mark: str | None = None
+    # A job in a sweep, or one that replays another recording, is quiet and is not set beside recordings.
+    secondary: bool = False
     record: bool = False
     label: str | None = None
     needs_gpu: bool = False
     quiet: bool = False
-    suffix: str = ""  # of its page, where another notebook of its name has written to that folder
+    suffix: str = ""  # ends its page's name, if another notebook of its name has written to that folder
 
     @property
     def name(self) -> str:
+        """The notebook's name."""
         return self.notebook.stem
 
     @property
     def replays(self) -> bool:
+        """Whether the job is told to replay a recording, and so needs no GPU."""
         return self.parameters.get("source", "auto") not in ("auto", "live")
 
     @property
     def state(self) -> Path:
+        """The folder that holds what the job has finished, for --resume."""
         return self.out / ownership.STATE / self.page
 
 
 def _given(pairs: Sequence[Sequence[str]], source: str | None, known: Sequence[str]) -> dict[str, str]:
+    """Return the text of each parameter that the command line gives, --source among them."""
     given: dict[str, str] = {}
     for name, text in pairs:
         if name not in known:
@@ -73,13 +79,16 @@ def _check_source(investigation: Investigation, source: str, defaults: dict[str,
 
 
 def _swept_page(name: str, swept: dict[str, Any], values: dict[str, Any]) -> str:
-    """Named after its values, so that it keeps its name when the sweep is reordered or extended."""
+    """Return the name of the page for one run of a sweep.
+
+    It is named after its values, so that it keeps its name when the sweep is reordered or extended.
+    """
     words = "-".join(re.findall(r"[A-Za-z0-9_.]+", describe(swept) if swept else "defaults"))
-    return f"{name[:100]}--{words[:60]}--{digest(values)[:8]}"
+    return f"{name[:MAX_NAME_LENGTH]}--{words[:MAX_VALUES_LENGTH]}--{digest(values)[:8]}"
 
 
 def with_own_pages(jobs: Sequence[Job]) -> list[Job]:
-    """Two notebooks of one name do not share a page."""
+    """Return the jobs with suffixes on their pages, so that two notebooks of one name share no page."""
     one_of_each = {job.notebook: job for job in jobs}
     suffixes = {path: ownership.suffix(job.out, job.name, path) for path, job in one_of_each.items()}
     return [
@@ -95,18 +104,27 @@ def plan(
     out: Path,
     limits: Limits,
 ) -> list[Job]:
+    """Return a job for each notebook that is named, or for each run of the sweep.
+
+    `pairs` are the names and texts given with -p. With no `names`, the whole casebook is run.
+    """
     chosen = catalog.choose(names)
     if not names and source not in (None, "auto", "live"):  # not every card has recorded the whole casebook
-        chosen = [one for one in chosen if source in catalog.recordings(one.name, one.folder)] or chosen
-    known = [parameters.defaults(notebooks.read(investigation.path)) for investigation in chosen]
-    given = _given(pairs, source, [name for defaults in known for name in defaults])
+        recorded = [
+            investigation
+            for investigation in chosen
+            if source in catalog.recordings(investigation.name, investigation.folder)
+        ]
+        chosen = recorded or chosen
+    all_defaults = [parameters.defaults(notebooks.read(investigation.path)) for investigation in chosen]
+    given = _given(pairs, source, [name for defaults in all_defaults for name in defaults])
     if sweep and len(chosen) > 1:
         raise UsageError("--sweep runs one notebook: name it.")
-    points = sweeps.read(sweep, known[0]) if sweep else [{}]
+    points = sweeps.read(sweep, all_defaults[0]) if sweep else [{}]
     if twice := given.keys() & {name for point in points for name in point}:
         raise UsageError(f"The parameter {min(twice)} is given both in {sweep} and on the command line.")
     jobs = []
-    for investigation, defaults in zip(chosen, known, strict=True):
+    for investigation, defaults in zip(chosen, all_defaults, strict=True):
         for label in {point.get("source", given.get("source", "auto")) for point in points}:
             _check_source(investigation, label, defaults)
         fixed = {
@@ -118,6 +136,15 @@ def plan(
             values = fixed | point
             parameters.check_passable(values)
             page = _swept_page(investigation.name, point, values) if sweep else investigation.name
-            place = investigation.path, investigation.folder
-            jobs.append(Job(*place, values, page, out.resolve(), limits, point, secondary=bool(sweep)))
+            job = Job(
+                notebook=investigation.path,
+                folder=investigation.folder,
+                parameters=values,
+                page=page,
+                out=out.resolve(),
+                limits=limits,
+                swept=point,
+                secondary=bool(sweep),
+            )
+            jobs.append(job)
     return jobs

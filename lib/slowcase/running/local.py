@@ -25,7 +25,7 @@ LOCKS = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir())
 
 
 class _Queue:
-    """Jobs in order. One that was begun on a kind of card that is here waits for that kind."""
+    """The jobs that wait, in order. One that was begun on a kind of card that is here waits for that kind."""
 
     def __init__(self, jobs: Sequence[Job], kinds: set[str]) -> None:
         # The finished ones first: they take no time, and an interrupt then leaves them on the index.
@@ -35,6 +35,7 @@ class _Queue:
         self._lock = threading.Lock()
 
     def next_for(self, card: Card | None, take: bool) -> Job | None:
+        """Return the first job that may run on this card. With `take`, it also leaves the queue."""
         with self._lock:
             for index, (job, kind) in enumerate(self._waiting):
                 if kind is None or (card and card.kind == kind):
@@ -43,11 +44,12 @@ class _Queue:
 
 
 def _serve(card: Card | None, jobs: _Queue, stop: threading.Event) -> Iterator[Summary]:
+    """Run jobs on one card until none is left for it, and yield the summary of each."""
     told = False
     while not stop.is_set() and jobs.next_for(card, take=False):
         with ExitStack() as held:
             try:
-                if card:  # against other commands too
+                if card:  # the lock keeps other commands off it too
                     with suppress(PermissionError):  # another user's file: then only the warning is left
                         lock = FileLock(LOCKS / f"slowcase-{card.identity}.lock", mode=0o666)
                         held.enter_context(lock.acquire(timeout=one_job.WAIT_SECONDS))
@@ -61,7 +63,7 @@ def _serve(card: Card | None, jobs: _Queue, stop: threading.Event) -> Iterator[S
 
 
 def run(jobs: Sequence[Job], stop: threading.Event) -> Generator[Summary]:
-    """Each job as it ends."""
+    """Run the jobs, with a thread for each card, and yield the summary of each as it ends."""
     visible = [] if all(job.replays for job in jobs) else cards.visible()
     if len(visible) > 1 and len(jobs) > 1:
         jobs = [replace(job, quiet=True) for job in jobs]
@@ -74,7 +76,7 @@ def run(jobs: Sequence[Job], stop: threading.Event) -> Generator[Summary]:
                 ended.put(summary)
         except BaseException as error:
             ended.put(error)
-        ended.put(None)
+        ended.put(None)  # this card has no more
 
     places: Sequence[Card | None] = visible or [None]
     with ThreadPoolExecutor(len(places)) as pool:

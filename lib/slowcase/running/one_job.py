@@ -24,6 +24,7 @@ WAIT_SECONDS = 0.2
 
 
 def run(job: Job, card: Card | None, stop: threading.Event) -> Summary:
+    """Run the job on this card, once no other command is writing its page, and return its summary."""
     told = False
     while not stop.is_set():
         try:
@@ -37,14 +38,15 @@ def run(job: Job, card: Card | None, stop: threading.Event) -> Summary:
 
 
 def unstarted(job: Job, problem: str) -> Summary:
-    """For a job that left no page."""
-    return Summary(
-        job.page, notebooks.title(notebooks.read(job.notebook)) or job.name, problem, has_page=False
-    )
+    """Return the summary of a job that left no page."""
+    title = notebooks.title(notebooks.read(job.notebook)) or job.name
+    return Summary(job.page, title, problem, has_page=False)
 
 
 def _work(job: Job, card: Card | None, stop: threading.Event) -> Summary:
-    saved, started = Saved(job), time.monotonic()
+    """Run the job and write its page, unless an earlier command finished it. The page's lock is held."""
+    saved = Saved(job)
+    started = time.monotonic()
     card = None if job.replays else card
     request, changed = saved.open(card)
     if summary := saved.finished():
@@ -61,7 +63,7 @@ def _work(job: Job, card: Card | None, stop: threading.Event) -> Summary:
     recorded = recorder.record(job, done, request) if job.record and not done.problem else None
     summary = pages.summarize(job.page, done, time.monotonic() - started, warnings)
     summary.facts |= {
-        f"parameter {n}": repr(value) for n, value in request.parameters.items() if n != "source"
+        f"parameter {name}": repr(value) for name, value in request.parameters.items() if name != "source"
     }
     summary.recorded = str(recorded) if recorded else None
     others = [] if job.secondary or done.problem else _other_recordings(job, done, request.parameters, stop)
@@ -69,23 +71,30 @@ def _work(job: Job, card: Card | None, stop: threading.Event) -> Summary:
     page = pages.write(job.out, summary, done, across.section([summary, *others]))
     may_be_mended = card and done.journal.lacks  # and then --resume should run it live
     if not (summary.failure or stop.is_set() or may_be_mended):
-        saved.finish(summary, inputs, [page, *filter(None, [recorded])])
+        saved.finish(summary, inputs, [page, recorded] if recorded else [page])
     return summary
 
 
-def _other_recordings(job: Job, own: Run, own_values: dict[str, Any], stop: threading.Event) -> list[Summary]:
-    """Where there are several, replay each into a page, so that today's notebook judges its claims."""
+def _other_recordings(
+    job: Job, main_run: Run, main_values: dict[str, Any], stop: threading.Event
+) -> list[Summary]:
+    """Replay each of the notebook's other recordings into a page, and return their summaries.
+
+    They are replayed so that today's notebook judges their claims. A lone recording is left out.
+    """
     available = catalog.recordings(job.name, job.folder)
     defaults = parameters.defaults(notebooks.read(job.notebook))
+    if len(available) < 2 or "source" not in defaults:
+        return []
     summaries = []
-    for label, path in available.items() if len(available) > 1 and "source" in defaults else ():
-        if label == own.journal.label or stop.is_set():
+    for label, path in available.items():
+        if label == main_run.journal.label or stop.is_set():
             continue
         page = f"{job.page}--{label}"
         try:
             ownership.check(job.out, page)
-            made = recording.read(path)
-            changed = made.changed_parameters(defaults)
+            recorded = recording.read(path)
+            changed = recorded.changed_parameters(defaults)
             values = {
                 name: parameters.restore(name, value, defaults[name]) for name, value in changed.items()
             }
@@ -96,7 +105,7 @@ def _other_recordings(job: Job, own: Run, own_values: dict[str, Any], stop: thre
             job.notebook, job.folder, values | {"source": label}, page, job.out, job.limits, secondary=True
         )
         summary = replace(run(other, None, stop), label=label)
-        if not staleness.is_same_work(made, own.notebook, own_values, own.journal.free):
+        if not staleness.is_same_work(recorded, main_run.notebook, main_values, main_run.journal.free):
             summary.races = []
         summaries.append(summary)
     return summaries

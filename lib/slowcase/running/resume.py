@@ -23,46 +23,53 @@ from slowcase.site.summaries import Summary
 @cache
 def _processor() -> str:
     with suppress(OSError):
-        if found := re.search(
-            r"^(model name|CPU part)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE
-        ):
-            return found[2].strip()
+        processors = Path("/proc/cpuinfo").read_text()
+        if model := re.search(r"^(model name|CPU part)\s*:(.*)", processors, re.MULTILINE):
+            return model[2].strip()
     return platform.machine()
 
 
 @cache
 def _packages() -> str:
-    """The names of these folders and files hold the versions."""
+    """Return a digest of the installed versions, which the names of the packages' records hold."""
     folders = [Path(folder) for folder in sys.path if not folder.endswith("_vendor")]  # setuptools adds one
     installed = [path for folder in folders for path in folder.glob("*.dist-info")]
-    return digest(
-        [sys.version, sorted({p.name for p in [*installed, *Path(sys.prefix).glob("conda-meta/*")]})]
-    )
+    installed += Path(sys.prefix).glob("conda-meta/*")
+    return digest([sys.version, sorted({path.name for path in installed})])
 
 
 class Saved:
-    """Use it only with the job's lock held, except for the two hints."""
+    """What one job has saved for --resume. Use it only with the job's lock held, except for the two hints."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._record, self._finished = job.state / "conditions.json", job.state / "finished.json"
+        self._record = job.state / "conditions.json"
+        self._finished = job.state / "finished.json"
 
     def card_hint(self) -> str | None:
+        """Return the kind of card that the job was begun on, if any."""
         return (read_json(self._record) or {}).get("conditions", {}).get("GPU")  # type: ignore[no-any-return]
 
     def finished_hint(self) -> bool:
+        """Say whether the job has been finished, without checking that its page still holds."""
         return self._finished.exists()
 
     def clear(self) -> None:
+        """Drop all that the job has saved."""
         self._record.unlink(missing_ok=True)  # first, so that a kill part way leaves nothing that counts
         shutil.rmtree(self._job.state, ignore_errors=True)
 
     def open(self, card: Card | None) -> tuple[Request, list[str]]:
-        """Where the measurements are kept, and what has changed, if that meant dropping them."""
-        job, notebook = self._job, notebooks.read(self._job.notebook)
+        """Begin or resume the job on this card.
+
+        Return the notebook's request, which says where the measurements are kept, and what has changed, if
+        that meant dropping them.
+        """
+        job = self._job
+        notebook = notebooks.read(job.notebook)
         code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
         values = parameters.defaults(notebook) | job.parameters
-        now: dict[str, Any] = {
+        conditions: dict[str, Any] = {
             "notebook": digest([str(job.notebook), code]),
             "parameters": digest(values),
             "label": job.label,
@@ -70,16 +77,20 @@ class Saved:
             "CPU": _processor(),
             "GPU": card.kind if card else None,
         }
-        record, changed, files = read_json(self._record), [], None
+        record = read_json(self._record)
+        changed = []
+        edited_files = None  # those that have been edited; it stays None if there is nothing to resume
         if record and job.restart_mark in (None, record["mark"]):
-            files = used_files.changed(job.state / record["folder"])
-            changed = [f"the {name}" for name in now if now[name] != record["conditions"].get(name)]
-            changed += files or []
-        if changed or files is None:
+            edited_files = used_files.changed(job.state / record["folder"])
+            changed = [
+                f"the {name}" for name in conditions if conditions[name] != record["conditions"].get(name)
+            ]
+            changed += edited_files or []
+        if changed or edited_files is None:
             self.clear()
             # A new folder, since the kernel of a killed command can outlive it and go on writing.
             record = {"folder": secrets.token_hex(4), "mark": job.restart_mark, "began": recording.now()}
-            write_atomically(self._record, json.dumps(record | {"conditions": now}))
+            write_atomically(self._record, json.dumps(record | {"conditions": conditions}))
         folder = str(job.state / record["folder"])
         request = Request(
             str(job.notebook),
@@ -92,14 +103,14 @@ class Saved:
         return request, changed
 
     def was_busy(self, now: bool) -> bool:
-        """Whether the card has been shared in any of the job's starts."""
+        """Note whether the card is shared `now`, and say whether it was at any of the job's starts."""
         marker = self._job.state / "busy"
         if now:
             marker.touch()
         return marker.exists()
 
     def page_inputs(self) -> str:
-        """What a page depends on beyond its measurements."""
+        """Return a digest of what the page depends on beyond its measurements."""
         job = self._job
         files = [job.notebook, catalog.reported(job.name, job.folder)]
         if not job.record:
@@ -107,7 +118,7 @@ class Saved:
         return digest([job.record, [digest_path(file) for file in files if file]])
 
     def finished(self) -> Summary | None:
-        """The summary, if the job's page is complete and would come out the same."""
+        """Return the summary, if the job's page is complete and would come out the same."""
         done = read_json(self._finished)
         if (
             done
@@ -119,6 +130,7 @@ class Saved:
         return None
 
     def finish(self, summary: Summary, inputs: str, written: list[Path]) -> None:
+        """Note that the job is complete, for as long as `inputs` hold and the `written` files exist."""
         files = list(map(str, written))
         write_atomically(
             self._finished, json.dumps({"inputs": inputs, "files": files, "summary": vars(summary)})

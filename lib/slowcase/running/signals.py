@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def stop_on(*numbers: int) -> Iterator[threading.Event]:
-    """An event that these signals set, so that notebooks are killed and their pages still written."""
+    """Yield an event that these signals set, so that notebooks are killed and their pages still written."""
     stop = threading.Event()
-    ours = numbers if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda *_: stop.set()) for number in ours}
+    handled = numbers if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in handled}
     try:
         yield stop
     finally:
@@ -21,9 +21,9 @@ def stop_on(*numbers: int) -> Iterator[threading.Event]:
 
 @contextmanager
 def as_interrupts() -> Iterator[None]:
-    """Being told to end raises as Ctrl-C does, so that a command that is running is killed too."""
-    ours = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, signal.default_int_handler) for number in ours}
+    """Make SIGTERM and SIGHUP raise as Ctrl-C does, so that a command that is running is killed too."""
+    handled = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, signal.default_int_handler) for number in handled}
     try:
         yield
     finally:

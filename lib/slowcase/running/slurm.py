@@ -21,6 +21,8 @@ from slowcase.running.jobs import Job
 from slowcase.running.jupyter import INTERRUPTED
 from slowcase.site.summaries import Summary
 
+FIRST_POLL_SECONDS = 1.0
+POLL_GROWTH = 1.1
 LONGEST_POLL_SECONDS = 30
 LATE_FILE_SECONDS = 60  # a shared file system can show a result well after its job has ended
 WARNING_SECONDS = 5  # before the time limit; Slurm may send it up to a minute earlier
@@ -30,10 +32,13 @@ GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
 OURS = ("array", "clusters", "error", "output", "signal", "wait", *GPU_OPTIONS)  # a run depends on these
 VARIABLES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMIT"}  # the rest match their options
 DEFAULT_MINUTES = 60
+TRACEBACK_RULE = "\n" + 22 * "-"  # submitit draws one above and one below a failed job's traceback
 
 
 @dataclass(frozen=True)
 class Options:
+    """What the command line asks of Slurm."""
+
     partition: str | None
     gpus: str | None  # [TYPE:]COUNT
     minutes: int | None
@@ -41,6 +46,7 @@ class Options:
 
 
 def check(jobs: Sequence[Job]) -> None:
+    """Raise unless submitit and Slurm are here, and Slurm can write its logs beside the jobs' pages."""
     try:
         import submitit  # noqa: F401
     except ImportError:
@@ -52,12 +58,20 @@ def check(jobs: Sequence[Job]) -> None:
         raise UsageError(f"Slurm cannot write its logs under {jobs[0].out}: choose an --out without % or \\.")
 
 
+def _variable_for(option: str) -> str:
+    """Return the name of the environment variable that overrides this option of sbatch."""
+    return "SBATCH_" + VARIABLES.get(option, option.upper().replace("-", "_"))
+
+
 @contextmanager
 def _without_overrides(options: Options) -> Iterator[None]:
-    """Slurm's variables beat a batch script's options, and filter what squeue and scancel act on."""
+    """Hide Slurm's variables, which beat a script's options and filter what squeue and scancel act on."""
     given = [*OURS, *options.more]
-    given += [name for name, value in (("partition", options.partition), ("time", options.minutes)) if value]
-    names = {"SLURM_CLUSTERS", *(f"SBATCH_{VARIABLES.get(o, o.upper().replace('-', '_'))}" for o in given)}
+    if options.partition:
+        given.append("partition")
+    if options.minutes:
+        given.append("time")
+    names = {"SLURM_CLUSTERS", *map(_variable_for, given)}
     hidden = {
         name: os.environ.pop(name)
         for name in list(os.environ)
@@ -70,6 +84,7 @@ def _without_overrides(options: Options) -> Iterator[None]:
 
 
 def _on_node(job: Job) -> Summary:
+    """Run one job. This is what Slurm calls on the node."""
     card = next(iter(cards.visible()), None)
     if job.needs_gpu and not card:
         return one_job.unstarted(job, "its Slurm job was to run live on a GPU, and got none")
@@ -82,6 +97,7 @@ def _on_node(job: Job) -> Summary:
 
 
 def _submit(jobs: Sequence[Job], options: Options) -> list[Any]:
+    """Submit the jobs as one array, and return submitit's task for each."""
     import submitit
     from submitit.core.utils import FailedJobError
 
@@ -112,7 +128,10 @@ def _submit(jobs: Sequence[Job], options: Options) -> list[Any]:
 
 
 def _states(array: str) -> dict[str, str] | None:
-    """By squeue: submitit asks sacct, and waits for ever where there is no accounting. None if it fails."""
+    """Return the state of each of the array's tasks by its id, or None if squeue fails.
+
+    submitit would ask sacct, and waits for ever where there is no accounting.
+    """
     command = ["squeue", "--noheader", "--array", "--states=all", "--format=%i %T", f"--jobs={array}"]
     answer = subprocess.run(command, capture_output=True, text=True)
     if answer.returncode and "Invalid job id" not in answer.stderr:  # it has been forgotten
@@ -121,6 +140,7 @@ def _states(array: str) -> dict[str, str] | None:
 
 
 def _outcome(job: Job, task: Any, state: str | None) -> Summary:
+    """Return the summary that an ended task left, or else one that says how it failed."""
     from submitit.core.utils import FailedJobError
 
     try:
@@ -128,17 +148,21 @@ def _outcome(job: Job, task: Any, state: str | None) -> Summary:
             return task.result()  # type: ignore[no-any-return]
         why = "it left no result"
     except FailedJobError as error:
-        why = str(error).split("\n" + 22 * "-")[1].strip().splitlines()[-1]  # the end of its traceback
-    how = f"its Slurm job {task.job_id} ended{f' as {state}' if state else ''}"
+        why = str(error).split(TRACEBACK_RULE)[1].strip().splitlines()[-1]  # the end of its traceback
+    how = f"its Slurm job {task.job_id} ended"
+    if state:
+        how += f" as {state}"
     return one_job.unstarted(job, f"{how}: {why}. Its log is {task.paths.stdout.relative_to(job.out)}.")
 
 
 def _follow(waiting: dict[str, tuple[Job, Any]], array: str, stop: threading.Event) -> Iterator[Summary]:
-    """Takes each job out of `waiting` as it ends."""
-    pause, ended_at = 1.0, dict[str, float]()
+    """Poll Slurm, and as each job ends, take it out of `waiting` and yield its summary."""
+    pause = FIRST_POLL_SECONDS
+    ended_at: dict[str, float] = {}
     while waiting and not stop.wait(pause):
-        pause = min(1.1 * pause, LONGEST_POLL_SECONDS)
-        if (states := _states(array)) is None:
+        pause = min(POLL_GROWTH * pause, LONGEST_POLL_SECONDS)
+        states = _states(array)
+        if states is None:
             continue
         for number in [number for number in waiting if states.get(number, "FAILED") in ENDED]:
             job, task = waiting[number]
@@ -150,7 +174,10 @@ def _follow(waiting: dict[str, tuple[Job, Any]], array: str, stop: threading.Eve
 
 
 def run(jobs: Sequence[Job], stop: threading.Event, options: Options) -> Generator[Summary]:
-    """Each job as it ends. One that Slurm requeues goes on from its saved cases."""
+    """Submit the jobs, and yield the summary of each as it ends. Those left at a stop are cancelled.
+
+    A job that Slurm requeues goes on from its saved cases.
+    """
     with _without_overrides(options):
         waiting = {task.job_id: (job, task) for job, task in zip(jobs, _submit(jobs, options), strict=True)}
         array = next(iter(waiting)).partition("_")[0]

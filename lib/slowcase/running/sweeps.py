@@ -22,34 +22,38 @@ SHAPES = "write a mapping from each name to its values, or a list of mappings"
 
 
 def _at(node: Node, message: object) -> ValueError:
+    """Return an error that names the node's line."""
     return ValueError(f"line {node.start_mark.line + 1}: {message}")
 
 
 class _Reader:
+    """A reader of one sweep's YAML nodes, which takes each parameter's type from its default."""
+
     def __init__(self, defaults: dict[str, Any]) -> None:
         self._defaults = defaults
         self._values_read = 0
         self._entries = cache(self._merged)
 
     def _merged(self, node: Node) -> dict[str, Node]:
-        """A mapping's entries, with those that `<<` brings in."""
+        """Return a mapping's entries, with those that `<<` brings in."""
         if not isinstance(node, MappingNode):
             raise _at(node, f"a mapping such as `size: 4` should stand here; {SHAPES}")
-        own: dict[str, Node] = {}
+        direct: dict[str, Node] = {}
         inherited: dict[str, Node] = {}
         for key, value in node.value:
             if not isinstance(key, ScalarNode):
                 raise _at(key, "a name should stand here")
-            if key.value in own:
+            if key.value in direct:
                 raise _at(key, f"{key.value} is given twice")
             if key.tag.endswith(":merge"):
                 for other in value.value if isinstance(value, SequenceNode) else [value]:
                     inherited = self._entries(other) | inherited
             else:
-                own[key.value] = value
-        return inherited | own
+                direct[key.value] = value
+        return inherited | direct
 
     def _value(self, name: str, node: Node, default: Any) -> Any:
+        """Return the value that a node gives the parameter `name`, in the type of `default`."""
         self._values_read += 1
         if self._values_read > MAX_VALUES:
             raise ValueError(f"it holds more than {MAX_VALUES:,} values")
@@ -60,8 +64,10 @@ class _Reader:
             return tuple(items) if isinstance(default, tuple) else items
         if isinstance(node, MappingNode) and isinstance(default, dict | None):
             known = default or {}
-            model = parameters.item_default(list(known)) if known else ""
-            entries = {parameters.convert(name, k, model): v for k, v in self._entries(node).items()}
+            key_default = parameters.item_default(list(known)) if known else ""
+            entries = {
+                parameters.convert(name, key, key_default): item for key, item in self._entries(node).items()
+            }
             return {key: self._value(name, item, known.get(key)) for key, item in entries.items()}
         shape = "list" if isinstance(node, SequenceNode) else "mapping"
         raise _at(node, f"the parameter {name} takes a value like {default!r}, not a {shape}")
@@ -70,8 +76,10 @@ class _Reader:
     def _scalar(name: str, node: ScalarNode, default: Any) -> Any:
         if not node.value and not node.style:
             raise _at(node, f"{name} has no value")
-        if default is None and (node.style or node.tag.endswith(":null")):
-            return node.value if node.style else None
+        if default is None and node.style:  # quoted, so it is text
+            return node.value
+        if default is None and node.tag.endswith(":null"):
+            return None
         try:
             return parameters.convert(name, node.value, default)
         except UsageError as error:
@@ -79,12 +87,15 @@ class _Reader:
             raise _at(node, f"{error}{hint}") from None
 
     def _named(self, node: Node) -> dict[str, Node]:
-        for name, value in (entries := self._entries(node)).items():
+        """Return a mapping's entries, whose keys must all be parameters."""
+        entries = self._entries(node)
+        for name, value in entries.items():
             if name not in self._defaults:
                 raise _at(value, unknown("parameter", name, self._defaults))
         return entries
 
     def runs(self, root: Node) -> list[dict[str, Any]]:
+        """Return each run's values. A list has a run for each item, and a mapping for each grid point."""
         if isinstance(root, SequenceNode):
             _check_size(len(root.value))
             return [
@@ -98,8 +109,9 @@ class _Reader:
             name: node.value if isinstance(node, SequenceNode) else [node]
             for name, node in self._named(root).items()
         }
-        for name in (name for name, nodes in grid.items() if not nodes):
-            raise ValueError(f"{name} has no values")
+        for name, nodes in grid.items():
+            if not nodes:
+                raise ValueError(f"{name} has no values")
         _check_size(math.prod(map(len, grid.values())))
         axes = [[self._value(name, node, self._defaults[name]) for node in grid[name]] for name in grid]
         return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]
@@ -111,6 +123,7 @@ def _check_size(runs: int) -> None:
 
 
 def _structure(path: Path) -> Node:
+    """Return the root of the file's YAML, with no value converted yet."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -121,7 +134,10 @@ def _structure(path: Path) -> Node:
     text = "\n".join("" if line.startswith("```") else line.expandtabs(2) for line in lines)
     depth = 0
     for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     root: Node | None = yaml.compose(text, yaml.SafeLoader)
@@ -131,12 +147,13 @@ def _structure(path: Path) -> Node:
 
 
 def read(path: Path, defaults: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each run's values, in order."""
+    """Return the values of each of the sweep's runs, in order. `defaults` are the notebook's parameters."""
     try:
         runs = _Reader(defaults).runs(_structure(path))
         seen = set()
         for run in runs:
-            if (key := digest(run)) in seen:
+            key = digest(run)
+            if key in seen:
                 raise ValueError(f"the run {describe(run)} is there twice")
             seen.add(key)
     except yaml.MarkedYAMLError as error:

@@ -16,31 +16,35 @@ SUMMARIES = ".summaries"
 
 
 def listed(out: Path) -> list[Summary]:
+    """Return the summary of each run in the folder, but for those whose page has been deleted."""
     summaries = []
     for path in sorted((out / SUMMARIES).glob("[!.]*.json")):
         with suppress(TypeError):  # damaged
             summaries.append(Summary(**read_json(path)))
-    return [found for found in summaries if not found.has_page or (out / f"{found.name}.html").exists()]
+    return [run for run in summaries if not run.has_page or (out / f"{run.name}.html").exists()]
 
 
 def _link_up(out: Path, summaries: Sequence[Summary]) -> None:
-    for place, own in enumerate(summaries):
+    """Give each page its links to the run's other recordings, and to the other runs."""
+    for place, run in enumerate(summaries):
         footer = pages.render("links.html", following=[*summaries[place + 1 :], *summaries[:place]])
-        for page in (own.name, *own.others.values()):
+        for page in (run.name, *run.others.values()):
             # A page that is being run gets its links when that run ends.
             with suppress(Timeout, FileNotFoundError), pages.lock(out, page).acquire(timeout=0):
-                pages.set_links(out / f"{page}.html", pages.render("runs.html", main=own, page=page), footer)
+                pages.set_links(out / f"{page}.html", pages.render("runs.html", main=run, page=page), footer)
 
 
 def add(out: Path, summary: Summary) -> None:
-    entry, page = out / SUMMARIES / f"{summary.name}.json", out / "index.html"
+    """Enter a run in the index, or replace its entry, and bring every page's links up to date."""
+    entry = out / SUMMARIES / f"{summary.name}.json"
+    page = out / "index.html"
     with pages.lock(out, "index"):
         discard_drafts(entry, page)
         write_atomically(entry, json.dumps(vars(replace(summary, races=[], recorded=None))))
         summaries = listed(out)
-        previous = {found.name: pages.last_complete(out, found) for found in summaries if found.problem}
+        previous = {run.name: pages.last_complete(out, run) for run in summaries if run.problem}
         write_atomically(
             page,
             pages.render("index.html", title="slowcase", pages=summaries, previous=previous, link=pages.link),
         )
-        _link_up(out, [found for found in summaries if found.has_page])
+        _link_up(out, [run for run in summaries if run.has_page])

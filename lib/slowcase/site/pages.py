@@ -23,7 +23,7 @@ from slowcase.files import discard_drafts, write_atomically
 from slowcase.site.outline import Outline
 from slowcase.site.summaries import Run, Summary
 
-Block = dict[str, Any]
+Block = dict[str, Any]  # a cell for the template: its "html", and for code its "code" and "is_shown"
 COMPLETE = "\n<!-- every cell ran -->\n"  # a page's last line
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("slowcase.site"), autoescape=True, trim_blocks=True
@@ -31,29 +31,33 @@ _TEMPLATES = jinja2.Environment(
 
 
 def render(template: str, **values: Any) -> str:
+    """Return a template from templates/, filled in with the values."""
     return _TEMPLATES.get_template(template).render(values)
 
 
 def link(run: Summary, text: str, claim: str | None = None) -> Markup:
-    """To the run's page, or to a claim on it."""
+    """Return a link to the run's page, or to a claim on it. A run with no page gets only the text."""
     address = f"{quote(run.name)}.html" + (f"#{markup.claim_anchor(claim)}" if claim else "")
     return Markup('<a href="{}">{}</a>').format(address, text) if run.has_page else escape(text)
 
 
 def lock(out: Path, name: str) -> BaseFileLock:
-    """Held by whoever writes that page, so that commands can share a folder."""
+    """Return the lock that is held by whoever writes that page, so that commands can share a folder."""
     return FileLock(out / ".locks" / name)
 
 
 def _output(output: NotebookNode, outline: Outline) -> str:
+    """Return one output of a cell as HTML."""
     if output.output_type == "stream":
         return Markup("<pre>{}</pre>").format(strip_ansi(output.text)) if output.text.strip() else ""
     if output.output_type == "error":
-        error, traceback = f"{output.ename}: {output.evalue}", strip_ansi("\n".join(output.traceback))
+        error = f"{output.ename}: {output.evalue}"
+        traceback = strip_ansi("\n".join(output.traceback))
         if traceback == error:
             return Markup('<p class="failure">{}</p>').format(error)
         return Markup("<details><summary>{}</summary><pre>{}</pre></details>").format(error, traceback)
-    data, text = output.data, output.data.get("text/plain", "")
+    data = output.data
+    text = data.get("text/plain", "")
     if "text/html" in data:
         return outline.add(data["text/html"], data.get("text/csv"))
     if "text/markdown" in data:
@@ -73,7 +77,8 @@ def _outputs(cells: Iterable[NotebookNode], outline: Outline) -> Markup:
 
 def _block(cell: NotebookNode, outline: Outline) -> Block:
     if cell.cell_type == "code":
-        code, is_shown = Markup(markup.code(cell.source, "python")), "shown" in cell.metadata.get("tags", ())
+        code = Markup(markup.code(cell.source, "python"))
+        is_shown = "shown" in cell.metadata.get("tags", ())
         return {"code": code, "is_shown": is_shown, "html": _outputs([cell], outline)}
     if cell.cell_type == "markdown":
         return {"html": outline.add(markup.markdown(cell.source))}
@@ -81,7 +86,7 @@ def _block(cell: NotebookNode, outline: Outline) -> Block:
 
 
 def _joined(blocks: Iterable[Block]) -> list[Block]:
-    """Code with no output shares the fold of the code after it."""
+    """Join the blocks so that code with no output shares the fold of the code after it."""
     joined: list[Block] = []
     for block in blocks:
         last = joined[-1] if joined else {}
@@ -91,22 +96,32 @@ def _joined(blocks: Iterable[Block]) -> list[Block]:
     return joined
 
 
-def _opening_and_body(cells: Sequence[NotebookNode], lift: bool) -> list[list[NotebookNode]]:
-    """The body starts with the first section. `lift` moves the answer from there to the opening's end."""
-    parts: list[list[NotebookNode]] = [[], []]
+def _opening_and_body(
+    cells: Sequence[NotebookNode], lift: bool
+) -> tuple[list[NotebookNode], list[NotebookNode]]:
+    """Split the cells at the first section. `lift` moves the answer from the body to the opening's end."""
+    opening = []
+    body = []
     in_body = False
     for cell in cells:
-        in_body |= cell.cell_type == "markdown" and cell.source.startswith("## ")
+        if cell.cell_type == "markdown" and cell.source.startswith("## "):
+            in_body = True
         is_lifted = lift and "answer" in cell.metadata.get("tags", ())
-        parts[in_body and not is_lifted].append(cell)
-    return parts
+        if in_body and not is_lifted:
+            body.append(cell)
+        else:
+            opening.append(cell)
+    return opening, body
 
 
 def _sections_of_claims(run: Run) -> dict[str, str]:
+    """Return the heading that each claim stands under."""
     shown = {f"{markup.VERDICTS[holds]}: {text}": text for text, holds in run.journal.claims.items()}
-    sections, section = {}, ""
+    sections = {}
+    section = ""
     for cell in run.notebook.cells:
-        section = [section, *notebooks.headings(cell)][-1]
+        if headings := notebooks.headings(cell):
+            section = headings[-1]
         for output in cell.get("outputs", ()):
             if claim := shown.get(output.get("data", {}).get("text/plain")):
                 sections[claim] = section
@@ -114,6 +129,7 @@ def _sections_of_claims(run: Run) -> dict[str, str]:
 
 
 def summarize(name: str, run: Run, seconds: float, warnings: list[str]) -> Summary:
+    """Return a run's summary. A finding, with the first figure, takes the place of the notebook's answer."""
     told = {
         key: value
         for key, value in vars(run.journal).items()
@@ -122,16 +138,15 @@ def summarize(name: str, run: Run, seconds: float, warnings: list[str]) -> Summa
     answer = "" if run.problem else _outputs(notebooks.tagged(run.notebook, "answer"), Outline(name))
     if run.journal.finding and answer:
         prose = (markup.markdown(f"**{part.title()}.** {text}") for part, text in run.journal.finding.items())
-        answer = "".join(
-            [*prose, *map(str, BeautifulSoup(answer, "html.parser").find_all(["figure", "img"], limit=1))]
-        )
+        first_figure = BeautifulSoup(answer, "html.parser").find_all(["figure", "img"], limit=1)
+        answer = "".join([*prose, *map(str, first_figure)])
     title = notebooks.title(run.notebook) or name
     told |= {"answer": answer, "sections": _sections_of_claims(run)}
     return Summary(name, title, run.problem, run.lost, warnings, seconds, **told)
 
 
 def last_complete(out: Path, failed: Summary) -> str | None:
-    """The file that holds the last good page from before a failed run."""
+    """Return the name of the file that holds the last good page from before a failed run, if any does."""
     names = [f"{failed.name}.previous.html"]
     if not failed.has_page:
         names.insert(0, f"{failed.name}.html")
@@ -139,6 +154,7 @@ def last_complete(out: Path, failed: Summary) -> str | None:
 
 
 def _complete_text(page: Path) -> str | None:
+    """Return the page's text, if it exists and every cell of its run ran."""
     with suppress(FileNotFoundError):
         text = page.read_text(encoding="utf-8", errors="replace")
         return text if text.endswith(COMPLETE) else None
@@ -152,14 +168,15 @@ def write(out: Path, summary: Summary, run: Run, across: Markup) -> Path:
     )
     discard_drafts(page, kept, executed)
     write_atomically(executed, nbformat.writes(run.notebook))
-    if summary.failure and (good := _complete_text(page)):
+    good = _complete_text(page) if summary.failure else None
+    if good:
         write_atomically(kept, good)
     notebook, _ = CoalesceStreamsPreprocessor().preprocess(run.notebook, {})
     shown = notebook.cells[: run.stopped_at + 1] if run.problem else notebook.cells
     outline = Outline(summary.name)
-    opening, body = (
-        _joined(_block(cell, outline) for cell in part) for part in _opening_and_body(shown, not run.problem)
-    )
+    opening_cells, body_cells = _opening_and_body(shown, lift=not run.problem)
+    opening = _joined(_block(cell, outline) for cell in opening_cells)
+    body = _joined(_block(cell, outline) for cell in body_cells)
     html = render(
         "page.html",
         title=f"{summary.title} ({summary.label})" if summary.label else summary.title,
@@ -177,7 +194,7 @@ def write(out: Path, summary: Summary, run: Run, across: Markup) -> Path:
 
 
 def set_links(page: Path, header: str, footer: str) -> None:
-    """They are filled in afterwards, since they name pages that are written later."""
+    """Replace a page's header and footer. They are filled in afterwards, since they name later pages."""
     text = page.read_text(encoding="utf-8", errors="replace")
     linked = re.sub(r"(?s)(?<=</nav>\n<header>).*?(?=</header>)", lambda _: header, text, count=1)
     start, end = linked.rfind("<footer>"), linked.rfind("</footer>")

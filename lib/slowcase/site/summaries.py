@@ -10,9 +10,13 @@ from nbformat import NotebookNode
 from slowcase.errors import counted
 from slowcase.lab.protocol import Journal, Times
 
+WHOLE_MICROSECONDS_FROM = 1000
+
 
 @dataclass
 class Run:
+    """A notebook as it was executed, with what its labs told the command."""
+
     notebook: NotebookNode
     journal: Journal
     problem: str | None  # None if every cell ran
@@ -22,7 +26,9 @@ class Run:
 
 @dataclass
 class Summary:
-    name: str  # its page's
+    """What the index and the comparisons show of a run. It is saved as JSON under these fields' names."""
+
+    name: str  # the page's name, without .html
     title: str
     problem: str | None = None  # why not every cell ran
     lost: list[str] = field(default_factory=list)  # a sentence for each case that crashed or hung
@@ -45,16 +51,18 @@ class Summary:
 
     @property
     def failure(self) -> str | None:
+        """Why the run counts as failed, or None if it does not."""
         return self.problem or (f"{counted(len(self.lost), 'case')} crashed or hung" if self.lost else None)
 
     @property
     def claims_held(self) -> str:
+        """How many of the claims that apply hold, as in "3 of 4". It is empty if none applies."""
         verdicts = [holds for holds in self.claims.values() if holds is not None]
         return f"{sum(verdicts)} of {len(verdicts)}" if verdicts else ""
 
 
 def mean_times(races: Sequence[Times]) -> tuple[int, list[dict[str, float]]]:
-    """Geometric means over the cases that all the races have, and how many those are.
+    """Return how many cases all the races have, and each race's geometric means over them, by contender.
 
     A contender that lacks a time in one of them has no mean, since that would be of other cases.
     """
@@ -68,4 +76,7 @@ def mean_times(races: Sequence[Times]) -> tuple[int, list[dict[str, float]]]:
 
 
 def microseconds(time: float | None) -> str:
-    return "" if time is None else f"{time:.{0 if time >= 1000 else 2}f}"
+    """Format a time for a table's cell, which is empty if there is none."""
+    if time is None:
+        return ""
+    return f"{time:.0f}" if time >= WHOLE_MICROSECONDS_FROM else f"{time:.2f}"

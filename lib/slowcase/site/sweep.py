@@ -12,7 +12,7 @@ from slowcase.site import pages
 from slowcase.site.outline import Outline
 from slowcase.site.summaries import Summary, mean_times, microseconds
 
-MAX_LINES = 12
+MAX_LINES = 12  # in the figure
 
 
 def _status(run: Summary) -> str:
@@ -24,27 +24,34 @@ def _status(run: Summary) -> str:
 
 
 def _shown(value: Any) -> Any:
+    """Return a swept value as the table shows it: a list loses its brackets."""
     if isinstance(value, list | tuple) and value:
         return value[0] if len(value) == 1 else ", ".join(map(str, value))
     return value
 
 
 class Sweep:
-    """Times come from the first race of each run. `points` has the swept values, by page."""
+    """The overview of a sweep, which grows as its runs end. Times come from the first race of each run.
+
+    `fixed` has the parameters that all the runs share, and `points` the swept values, by page.
+    """
 
     def __init__(
         self, notebook: str, file: str, fixed: dict[str, Any], points: Mapping[str, dict[str, Any]]
     ) -> None:
-        self._notebook, self._file, self._fixed = notebook, file, fixed
+        self._notebook = notebook
+        self._file = file
+        self._fixed = fixed
         self._points = {
-            page: {axis: _shown(v) for axis, v in point.items()} for page, point in points.items()
+            page: {axis: _shown(value) for axis, value in point.items()} for page, point in points.items()
         }
         self._axes = list(dict.fromkeys(axis for point in points.values() for axis in point))
         self._runs: dict[str, Summary] = {}
-        self._times: dict[str, tuple[int, dict[str, float]]] = {}
-        self._races: dict[str, None] = {}
+        self._times: dict[str, tuple[int, dict[str, float]]] = {}  # by page, as `mean_times` gives
+        self._races: dict[str, None] = {}  # their names, as an ordered set
 
     def add(self, run: Summary) -> None:
+        """Enter a run that has ended."""
         self._runs[run.name] = replace(run, races=[], answer="")
         if run.races and not run.failure:
             self._races[run.races[0]["name"]] = None
@@ -52,7 +59,7 @@ class Sweep:
             self._times[run.name] = cases, means
 
     def _columns(self) -> dict[str, dict[str, Any]]:
-        """Each column's cells, by page."""
+        """Return each column's cells, by page. A column with nothing in it is left out."""
         runs = self._runs.items()
         columns: dict[str, dict[str, Any]] = {
             "status": {page: pages.link(run, _status(run)) for page, run in runs},
@@ -70,20 +77,22 @@ class Sweep:
         return {title: cells for title, cells in columns.items() if any(cells.values())}
 
     def _figure(self, caption: str) -> Markup:
+        """Plot the contenders' times over the sweep, or the notebook's own time if it has no race."""
         import pandas as pd
 
         from slowcase import plots
 
         done = {page: run for page, run in self._runs.items() if not run.failure}
-        values = {page: means for page, (_, means) in self._times.items()} or {
-            page: {self._notebook: run.seconds} for page, run in done.items()
-        }
+        if self._times:
+            values = {page: means for page, (_, means) in self._times.items()}
+        else:
+            values = {page: {self._notebook: run.seconds} for page, run in done.items()}
         if not any(values.values()):
             return Markup()
-        several = len({run.facts.get("machine") for run in done.values()}) > 1
+        has_several_machines = len({run.facts.get("machine") for run in done.values()}) > 1
         rows = [
             {f"{axis} ": point.get(axis, "default") for axis in self._axes}  # so that none clashes with ours
-            | ({"machine": done[page].facts.get("machine")} if several else {})
+            | ({"machine": done[page].facts.get("machine")} if has_several_machines else {})
             | {"contender": name, "value": value}
             for page, point in self._points.items()
             for name, value in values.get(page, {}).items()
@@ -93,6 +102,7 @@ class Sweep:
         return Markup(plots.image(figure, f"{unit} for each run of the sweep.", caption))
 
     def summary(self) -> Summary:
+        """Return the sweep's entry for the index, which holds the table and the figure."""
         columns = self._columns()
         rows = [
             [

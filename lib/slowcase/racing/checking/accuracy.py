@@ -11,17 +11,25 @@ from slowcase.racing.checking import bands
 from slowcase.racing.staging.arrays import bits
 
 CHUNK = 1 << 24  # elements compared at once, which bounds the memory that a check takes
-SAMPLE = 1 << 14
+SAMPLE = 1 << 14  # about how many elements a sample has
 FEW = 16  # fewer elements than this say too little about an output's typical size
 SMALL_UPDATE = 1 / 8  # of what it is added to
 CROWD = 3  # elements at their limit that a band may hold beyond its mean error
+MAX_SOURCES = 8  # that an output is tried as a small update of
+MASK_SHARE = 0.1  # if more of the elements than this share the largest size, that is a mask's value
+# An outlier is more than OUTLIER_FACTOR times this quantile of the sizes.
+OUTLIER_QUANTILE = 0.05
+OUTLIER_FACTOR = 1e4
+TYPICAL_OVER_MEDIAN = 1.5
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:
+    """Say whether the tensor holds floating-point or complex numbers."""
     return tensor.is_floating_point() or tensor.is_complex()
 
 
 def has_nan(tensor: torch.Tensor) -> bool:
+    """Say whether any element is NaN."""
     return is_inexact(tensor) and bool(tensor.isnan().any())
 
 
@@ -34,44 +42,55 @@ def _poison_bits(tensor: torch.Tensor) -> int:
 
 
 def poison(tensor: torch.Tensor) -> None:
+    """Fill the tensor with the marker by which `compare` knows an element that was never written."""
     bits(tensor).fill_(_poison_bits(tensor))
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor in fp64, or in complex128 if it is complex."""
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def chunks(got: torch.Tensor, want: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Return both tensors' elements in matching flat pieces, on the device of `want`."""
     return zip(got.to(want.device).reshape(-1).split(CHUNK), want.reshape(-1).split(CHUNK), strict=True)
 
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Return evenly spaced elements of the tensor, widened. The stride is odd."""
     return widen(tensor.reshape(-1)[:: tensor.numel() // SAMPLE | 1])
 
 
 def root_mean_square(tensor: torch.Tensor) -> float:
-    """Of the finite elements."""
+    """Return the root mean square, in which elements that are not finite count as zero."""
     sizes = (widen(chunk).abs().nan_to_num(0, 0) for chunk in tensor.reshape(-1).split(CHUNK))
-    return math.hypot(*(float(torch.linalg.vector_norm(c)) for c in sizes)) / math.sqrt(tensor.numel() or 1)
+    return math.hypot(*(float(torch.linalg.vector_norm(chunk_sizes)) for chunk_sizes in sizes)) / math.sqrt(
+        tensor.numel() or 1
+    )
 
 
 def typical_size(values: torch.Tensor) -> float:
-    """Of a sample's ordinary elements: not zeros, a mask's value or outliers."""
+    """Return the size of a sample's ordinary elements, leaving out zeros, a mask's value and outliers."""
     sizes = values.abs().cpu().numpy()
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    if len(sizes):
-        largest = sizes == sizes.max()
-        sizes = sizes[~largest] if 0.1 < largest.mean() < 1 else sizes
-        return 1.5 * float(np.median(sizes[sizes <= 1e4 * np.quantile(sizes, 0.05)]))
-    return 0.0
+    if not len(sizes):
+        return 0.0
+    is_largest = sizes == sizes.max()
+    if MASK_SHARE < is_largest.mean() < 1:
+        sizes = sizes[~is_largest]
+    ordinary = sizes[sizes <= OUTLIER_FACTOR * np.quantile(sizes, OUTLIER_QUANTILE)]
+    return TYPICAL_OVER_MEDIAN * float(np.median(ordinary))
 
 
 def floor(want: torch.Tensor, sources: Sequence[torch.Tensor]) -> float:
-    """The size that errors near zero are held against. For a small update of a source, the update's."""
+    """Return the size that errors near zero are held against.
+
+    That is the typical size of `want`, or of the update if `want` is a small update of one of the `sources`.
+    """
     if want.numel() < FEW:
         return 0.0
     values = sample(want)
-    alike = [source for source in sources if source.shape == want.shape and is_inexact(source)][:8]
+    alike = [source for source in sources if source.shape == want.shape and is_inexact(source)][:MAX_SOURCES]
     updates = [values - sample(source).to(values.device) for source in alike]
     # Not tanh(x), say, which is near x in most of its elements, and yet is worked out anew.
     small = [
@@ -81,21 +100,26 @@ def floor(want: torch.Tensor, sources: Sequence[torch.Tensor]) -> float:
 
 
 def is_rearrangement(want: torch.Tensor, inputs: Sequence[torch.Tensor]) -> bool:
-    """Whether `want` holds just the elements of one input, or of all: a copy, transpose or join."""
+    """Say whether `want` holds just the elements of one input, or of all: a copy, transpose or join."""
 
     def checksum(group: Sequence[torch.Tensor]) -> int:
         pieces = (piece for tensor in group for piece in tensor.reshape(-1).split(CHUNK))
         return sum(int(bits(piece.to(want.dtype)).sum()) for piece in pieces) % 2**64
 
-    floats = [t for t in inputs if is_inexact(t) and t.is_complex() == want.is_complex()]
-    groups = [floats, *([t] for t in floats if len(floats) > 1)]
+    floats = [tensor for tensor in inputs if is_inexact(tensor) and tensor.is_complex() == want.is_complex()]
+    groups = [floats]
+    if len(floats) > 1:
+        groups += [[tensor] for tensor in floats]
     candidates = [group for group in groups if sum(t.numel() for t in group) == want.numel()]
     return bool(candidates) and checksum([want]) in map(checksum, candidates)
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """An element may be off by `relative` x (its size + `floor`), or by `peak`. Tensors go by band."""
+    """How far an element may be off: by `relative` x (its size + `floor`), or by `peak`.
+
+    A field that is a tensor has a value for each band.
+    """
 
     relative: float | torch.Tensor = 0.0
     floor: float = 0.0
@@ -105,6 +129,8 @@ class Allowance:
 
 @dataclass
 class Difference:
+    """How an output differs from the baseline's, in counts of elements. It is false if they agree."""
+
     size: int
     wrong: int = 0
     unwritten: int = 0
@@ -113,17 +139,23 @@ class Difference:
     is_crowded: bool = False  # no element is too far, but too many are nearly so
 
     @property
+    def _is_mostly_unwritten(self) -> bool:
+        return 2 * self.unwritten > self.wrong
+
+    @property
     def is_beyond_doubt(self) -> bool:
-        return bool(self.nans) or 2 * self.unwritten > self.wrong
+        """Whether no evidence could excuse it: there are NaNs, or most wrong elements were never written."""
+        return bool(self.nans) or self._is_mostly_unwritten
 
     def __bool__(self) -> bool:
         return bool(self.wrong) or self.is_crowded
 
     def describe(self, rule: str) -> str:
+        """Put the difference in words. `rule` is what was broken, such as "beyond the tolerance"."""
         if not self.wrong:
             return f"its {self.size} elements differ {rule} on average"
         where = self.example.partition(":")[0]
-        if 2 * self.unwritten > self.wrong:
+        if self._is_mostly_unwritten:
             return f"{self.unwritten} of {self.size} elements were never written, {where}"
         if self.nans:
             return f"{self.nans} of {self.size} elements are NaN, {where}"
@@ -133,12 +165,13 @@ class Difference:
 def _agreement(
     got: torch.Tensor, want: torch.Tensor, allowed: Allowance
 ) -> tuple[torch.Tensor, torch.Tensor | int]:
-    """Which elements agree, and by band how far their errors exceed the mean that is allowed."""
+    """Return which elements agree, and by band how far their errors exceed the mean that is allowed."""
     if not (is_inexact(got) or is_inexact(want)):
         return got.long() == want.long(), 0
     got, want = widen(got), widen(want)
     same = (got == want) | (got.isnan() & want.isnan())
-    error, size = (got - want).abs(), want.abs()
+    error = (got - want).abs()
+    size = want.abs()
     # Phrased as "within", so that a NaN fails.
     if allowed.peak is None or allowed.mean is None:
         return same | (want.isfinite() & (error <= allowed.relative * (size + allowed.floor))), 0
@@ -150,28 +183,30 @@ def _agreement(
 
 
 def compare(got: torch.Tensor, want: torch.Tensor, allowed: Allowance) -> Difference:
-    found, excess = Difference(want.numel()), torch.zeros((), device=want.device)
+    """Count the elements of `got` that are further from `want` than is allowed."""
+    difference = Difference(want.numel())
+    excess = torch.zeros((), device=want.device)
     for number, (ours, theirs) in enumerate(chunks(got, want)):
-        agrees, more = _agreement(ours, theirs, allowed)
-        excess, bad = excess + more, ~agrees
+        agrees, chunk_excess = _agreement(ours, theirs, allowed)
+        excess = excess + chunk_excess
+        bad = ~agrees
         if not bad.any():
             continue
-        if not found.wrong:
+        if not difference.wrong:
             first = int(bad.byte().argmax())
             place = [int(index) for index in np.unravel_index(number * CHUNK + first, want.shape)]
-            found.example = f"first at {place}: {ours[first].item()} instead of {theirs[first].item()}"
-        found.wrong += int(bad.sum())
-        found.nans += int((bad & widen(ours).isnan()).sum())
+            difference.example = f"first at {place}: {ours[first].item()} instead of {theirs[first].item()}"
+        difference.wrong += int(bad.sum())
+        difference.nans += int((bad & widen(ours).isnan()).sum())
         if ours.dtype != torch.bool:
-            found.unwritten += int(
-                (bad & (bits(ours) == _poison_bits(ours)).view(len(ours), -1).all(1)).sum()
-            )
-    found.is_crowded = bool((excess > CROWD).any())
-    return found
+            is_poison = (bits(ours) == _poison_bits(ours)).view(len(ours), -1).all(1)
+            difference.unwritten += int((bad & is_poison).sum())
+    difference.is_crowded = bool((excess > CROWD).any())
+    return difference
 
 
 def least_tolerance(got: torch.Tensor, want: torch.Tensor, scale: float) -> float:
-    """The least `tolerance=` under which `got` passes, if `scale` is the root mean square of `want`."""
+    """Return the least `tolerance=` under which `got` passes. `scale` is the root mean square of `want`."""
     worst = 0.0
     for ours, theirs in chunks(got, want):
         ours, theirs = widen(ours), widen(theirs)

@@ -9,12 +9,13 @@ MAX_LANES = 4096
 
 
 def of(sizes: torch.Tensor) -> torch.Tensor:
-    """Zeros have band 0."""
+    """Return the band of each size. Zeros have band 0."""
     exponents = torch.frexp(sizes).exponent.long()
     return (exponents + COUNT // 2).clamp_(1, COUNT - 1).masked_fill_(sizes == 0, 0)
 
 
 def reduce(values: torch.Tensor, band: torch.Tensor, how: Literal["sum", "amax"]) -> torch.Tensor:
+    """Return the sum or the maximum of the values in each band, where `band` gives each value's."""
     # Into many lanes first: a GPU's threads would otherwise queue on a few addresses.
     lanes = min(MAX_LANES, len(values) // COUNT + 1) if values.is_cuda else 1
     if lanes > 1:

@@ -14,11 +14,12 @@ Copy = tuple[weakref.ref[torch.UntypedStorage], torch.Tensor]  # a storage, and 
 
 
 def spans(outputs: Iterable[torch.Tensor]) -> list[range]:
-    found = []
+    """Return the memory of each output that still has any."""
+    memory = []
     for output in outputs:
         with suppress(RuntimeError):  # torch.compile's graphs take their outputs back at the next call
-            found.append(arrays.span(output))
-    return found
+            memory.append(arrays.span(output))
+    return memory
 
 
 def _copy(output: torch.Tensor) -> Copy:
@@ -28,7 +29,7 @@ def _copy(output: torch.Tensor) -> Copy:
 
 
 def _poison(answers: Sequence[Answer], spared: Sequence[range], lasting: Sequence[range]) -> list[Copy]:
-    """Gives a copy of each storage that is not `lasting`."""
+    """Poison the outputs that are not `spared`, and return a copy of each storage that is not `lasting`."""
     copies: dict[int, Copy] = {}
     for output in (output for answer in answers for output in answer.returned.values()):
         with suppress(RuntimeError):
@@ -41,14 +42,20 @@ def _poison(answers: Sequence[Answer], spared: Sequence[range], lasting: Sequenc
 
 
 def _restore_kept(copies: Iterable[Copy]) -> None:
+    """Give each storage that is still alive its values back, and poison the copies before they are freed."""
     for reference, values in copies:
-        if (storage := reference()) is not None and storage.nbytes() == values.nbytes:
+        storage = reference()
+        if storage is not None and storage.nbytes() == values.nbytes:
             storage.copy_(values.untyped_storage())
         accuracy.poison(values)
 
 
 def discard(answers: list[Answer], spared: Sequence[range], lasting: Sequence[range] = ()) -> None:
-    """Empties the list. An output that the program has kept, as in a KV cache, gets its values back."""
+    """Poison the answers' outputs, and empty the list so that they are freed.
+
+    An output that the program has kept, as in a KV cache, gets its values back. Memory in `spared` is not
+    touched, and memory in `lasting` stays poisoned.
+    """
     copies = _poison(answers, spared, lasting)
     answers.clear()
     _restore_kept(copies)
@@ -61,7 +68,10 @@ def discard(answers: list[Answer], spared: Sequence[range], lasting: Sequence[ra
 
 @contextmanager
 def undone(lasting: Iterable[torch.Tensor]) -> Iterator[None]:
-    """For outputs that every call shares. They stay poisoned between the calls inside."""
+    """Give outputs that every call shares their values back afterwards.
+
+    They stay poisoned between the calls inside the block.
+    """
     saved = [(output, arrays.storage_bytes(output).clone()) for output in lasting if spans([output])]
     try:
         yield

@@ -15,17 +15,22 @@ from slowcase.racing.staging.stage import Player, Stage
 from slowcase.timing import Clock
 
 MORE_DRAWS = 3  # for an answer of a few numbers, which can be right by chance
+FINGERPRINT_ELEMENTS = 4096  # about how many of each part are kept, to recognize a cached answer
 CHANGED_INPUTS = "it changed its inputs (declare that with inplace=)"
 SAME_VALUES = "inputs() gives the same values every time, so a cached answer could go unnoticed"
-Elected = tuple[str | None, object, Standard | None]  # a contender's name, and its outputs
+Elected = tuple[str | None, object, Standard | None]  # the baseline's name, its answer, and their standard
 
 
 def _fingerprint(answer: Answer) -> list[torch.Tensor]:
-    return [t.reshape(-1)[:: t.numel() // 4096 | 1].clone() for t in answer.parts.values()]
+    """Return a sample of each part, by which the same answer is known again."""
+    return [
+        part.reshape(-1)[:: part.numel() // FINGERPRINT_ELEMENTS | 1].clone()
+        for part in answer.parts.values()
+    ]
 
 
 def call_unchecked(contenders: Sequence[Contender], stage: Stage, clock: Clock) -> None:
-    """In place of the checks: learn what must be put back after a call."""
+    """Call each contender in place of the checks, to learn what must be put back after a call."""
     for contender in contenders:
         contender.entry.notes.append(UNCHECKED)
         for _ in range(2):
@@ -34,6 +39,12 @@ def call_unchecked(contenders: Sequence[Contender], stage: Stage, clock: Clock) 
 
 
 class Referee:
+    """The judge of one case of a race, which disqualifies each contender that is wrong.
+
+    Call `check_before`, then time the contenders, then call `check_after`. With no `reference`, a contender
+    is elected as the baseline.
+    """
+
     def __init__(
         self,
         stage: Stage,
@@ -42,19 +53,24 @@ class Referee:
         flops: float | None,
         tolerance: float | None,
     ) -> None:
-        self.stage, self.clock, self.reference = stage, clock, reference
-        self.flops, self.tolerance = flops, tolerance
-        self._first_answers: dict[str, list[torch.Tensor]] = {}
+        self.stage = stage
+        self.clock = clock
+        self.reference = reference
+        self.flops = flops
+        self.tolerance = tolerance
+        self._first_answers: dict[str, list[torch.Tensor]] = {}  # their fingerprints, by contender
         self._elected: str | None = None  # the contender that stands in for a reference
-        self._lasting: dict[str, list[torch.Tensor]] = {}
+        self._lasting: dict[str, list[torch.Tensor]] = {}  # the outputs that a contender's calls share
 
     def check_before(self, contenders: Sequence[Contender]) -> None:
+        """Check each contender on the inputs that it will be timed on."""
         self._lasting = {contender.name: self._lasting_outputs(contender) for contender in contenders}
         if self.reference and self.stage.state.has_new_optimizers:
             self._ask_reference()
         self._check(contenders, fresh=False)
 
     def check_after(self, contenders: Sequence[Contender]) -> None:
+        """Check each contender again on fresh values, and look for cached answers and ignored inputs."""
         notes = ["an unknown contender changed the inputs during timing"] if self.stage.repair() else []
         form = self.stage.inputs.form
         differs = self.stage.renew()
@@ -72,7 +88,7 @@ class Referee:
             contender.note(*notes, *self.stage.inputs.notes)
 
     def _answer(self, contender: Contender) -> Answer | None:
-        """None if the contender is out of the race, or that call put it out."""
+        """Call the contender and return its answer, or None if it is out of the race or now drops out."""
         if not contender.ok:
             return None
         self.stage.reset()
@@ -89,28 +105,34 @@ class Referee:
         return answer if contender.ok else None
 
     def _lasting_outputs(self, contender: Contender) -> list[torch.Tensor]:
-        """Those that two calls share, and so are the user's: a buffer, say, or a table."""
+        """Return the outputs that two calls share, and that so are the user's: a buffer, say, or a table."""
         answers = list(filter(None, (self._answer(contender) for _ in range(2))))
         if len(answers) < 2:
             return []  # in doubt, its outputs are spared
         spans = poisoning.spans(answers[0].returned.values())
-        lasting = [t for t in answers[1].returned.values() if arrays.overlaps(t, spans)]
+        lasting = [output for output in answers[1].returned.values() if arrays.overlaps(output, spans)]
         poisoning.discard(answers, spared=[*self.stage.spans, *poisoning.spans(lasting)])
-        return [t for t in lasting if not arrays.overlaps(t, self.stage.spans)]
+        return [output for output in lasting if not arrays.overlaps(output, self.stage.spans)]
 
     def _is_unmoved(self, contender: Contender, now: Sequence[torch.Tensor]) -> bool:
+        """Say whether this fingerprint is that of the contender's first right answer."""
         before = self._first_answers.get(contender.name)
         return before is not None and all(map(arrays.same_bits, before, now))
 
     def _judge(self, contender: Contender, standard: Standard, fresh: bool) -> None:
-        """Twice: the second call gets the memory that the first one's poisoned output left behind."""
+        """Disqualify the contender unless it meets the standard. `fresh` says that the inputs are new.
+
+        It is called twice: the second call gets the memory that the first one's poisoned output left behind.
+        """
         fault = None
         lasting = self._lasting[contender.name]
         with poisoning.undone(lasting):
             for _ in range(2):
-                if not (answer := self._answer(contender)):
+                answer = self._answer(contender)
+                if not answer:
                     return
-                fingerprint, verdict = _fingerprint(answer), standard.judge(contender.player, answer)
+                fingerprint = _fingerprint(answer)
+                verdict = standard.judge(contender.player, answer)
                 if verdict.fault and fresh and not fault and self._is_unmoved(contender, fingerprint):
                     contender.disqualify("wrong", "a cached answer: new input values gave the old output")
                 elif not verdict.fault:
@@ -120,14 +142,14 @@ class Referee:
                         contender.note(UNSTEADY)
                 fault = verdict.fault or fault
                 answers = [answer]
-                del answer
+                del answer  # so that emptying the list frees the outputs
                 poisoning.discard(answers, spared=self.stage.spans, lasting=poisoning.spans(lasting))
         if fault:
             against = f" (with no reference=, {self._elected!r} is taken as right)" if self._elected else ""
             contender.disqualify("wrong", f"after timing, {fault}{against}" if fresh else fault + against)
 
     def _check(self, contenders: Sequence[Contender], fresh: bool) -> Player | None:
-        """Gives the baseline, if its answer is only a few numbers."""
+        """Judge all the contenders, and return the baseline if its answer is only a few numbers."""
         # `original` stays alive, or a contender that writes nothing could be handed the right answer.
         self._elected = None
         self._elected, original, standard = (
@@ -143,6 +165,7 @@ class Referee:
         return standard.baseline if is_small and not standard.expected.is_random else None
 
     def _ask_reference(self) -> Elected:
+        """Call the reference, and make its answer the standard."""
         assert self.reference
         self.stage.reset()
         try:
@@ -159,9 +182,10 @@ class Referee:
 
     def _elect(self, contenders: Sequence[Contender], fresh: bool) -> Elected:
         """With no reference, trust the first contender that gives a sound and repeatable answer."""
-        suspect = None
+        suspect = None  # the first whose answer did not move with the inputs, in case there is no better
         for contender in contenders:
-            if not (answer := self._answer(contender)):
+            answer = self._answer(contender)
+            if not answer:
                 continue
             unmoved = fresh and self._is_unmoved(contender, _fingerprint(answer))
             standard = Standard(self.stage, contender.player, answer, self.flops, self.tolerance)

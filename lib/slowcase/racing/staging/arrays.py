@@ -7,28 +7,31 @@ from typing import Any
 import numpy as np
 import torch
 
-MAX_MADE_DENSE = 1 << 28
+MAX_MADE_DENSE = 1 << 28  # elements of a sparse answer
 ON_GPUS = ("Tensor", "Parameter", "ndarray")  # torch's and CuPy's classes
 
 
 def is_array(value: Any) -> bool:
+    """Say whether the value is a tensor, a NumPy array of numbers, or an array on a GPU such as CuPy's."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufc"
     return isinstance(value, torch.Tensor) or hasattr(value, "__cuda_array_interface__")
 
 
 def is_dense_tensor(value: Any) -> bool:
+    """Say whether the value is an ordinary strided tensor, with memory of its own."""
     if not isinstance(value, torch.Tensor) or hasattr(value, "__tensor_flatten__"):
         return False
     return value.layout is torch.strided and not (value.is_nested or value.is_quantized or value.is_meta)
 
 
 def is_dense(array: Any) -> bool:
+    """Say whether an array is strided, as all but some of torch's are."""
     return not isinstance(array, torch.Tensor) or is_dense_tensor(array)
 
 
 def parts(array: Any) -> list[torch.Tensor]:
-    """The dense tensors that hold its memory. None are known for some kinds."""
+    """Return the dense tensors that hold an array's memory. For some kinds, none are known."""
     if is_dense(array):
         return [memory_of(array)]
     if hasattr(array, "__tensor_flatten__"):
@@ -46,6 +49,7 @@ def parts(array: Any) -> list[torch.Tensor]:
 
 
 def is_writable(array: Any) -> bool:
+    """Say whether the array may be written to, as all but NumPy's read-only ones may."""
     return not isinstance(array, np.ndarray) or bool(array.flags.writeable)
 
 
@@ -55,7 +59,7 @@ def _reversed_axes(array: Any) -> list[int]:
 
 
 def memory_of(array: Any) -> torch.Tensor:
-    """The array's own memory. Axes that run backwards, which torch lacks, come out reversed."""
+    """Return a tensor over the array's memory. Axes that run backwards, which torch lacks, are reversed."""
     if isinstance(array, torch.Tensor):
         return array.detach()
     if axes := _reversed_axes(array):
@@ -73,12 +77,14 @@ def _made_dense(tensor: torch.Tensor) -> torch.Tensor:
         raise TypeError(
             f"a sparse answer is checked as a dense one, which {tuple(tensor.shape)} is too large for"
         )
-    if not is_dense(dense := tensor.dequantize() if tensor.is_quantized else tensor.to_dense()):
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    if not is_dense(dense):
         raise TypeError(f"its answer is a {type(tensor).__name__}, whose values cannot be read")
     return dense
 
 
 def values_of(value: Any) -> torch.Tensor:
+    """Return an array's or a number's values as a dense tensor, which shares its memory where it can."""
     if not is_array(value):
         if not isinstance(value, int | float | complex | np.number | np.bool_):
             kind = f"array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
@@ -94,38 +100,47 @@ def values_of(value: Any) -> torch.Tensor:
 
 
 def address(tensor: torch.Tensor) -> int:
+    """Return where the allocation behind a tensor starts, which is the same for all its views."""
     return tensor.untyped_storage().data_ptr()
 
 
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Every byte of the allocation behind a tensor, whatever its strides."""
+    """Return every byte of the allocation behind a tensor, whatever its strides."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def span(tensor: torch.Tensor) -> range:
+    """Return the addresses of the allocation behind a tensor."""
     return range(address(tensor), address(tensor) + tensor.untyped_storage().nbytes())
 
 
 def overlaps(tensor: torch.Tensor, spans: Iterable[range]) -> bool:
-    own = span(tensor)
-    return any(own.start < other.stop and other.start < own.stop for other in spans)
+    """Say whether the allocation behind a tensor shares memory with any of the spans."""
+    memory = span(tensor)
+    return any(memory.start < other.stop and other.start < memory.stop for other in spans)
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as integers of the element's size."""
+    """Return the same memory as integers of the element's size."""
     tensor = tensor.resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
+def _is_whole_words(tensor: torch.Tensor) -> bool:
+    """Say whether the tensor can be viewed as 8-byte integers."""
+    if not tensor.is_contiguous() or not tensor.nbytes:
+        return False
+    offset = int(tensor.storage_offset()) * tensor.itemsize
+    return tensor.nbytes % 8 == 0 and offset % 8 == 0
+
+
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Say whether two tensors have the same type, shape, device and bits."""
     if (first.dtype, first.shape, first.device) != (second.dtype, second.shape, second.device):
         return False
     pair = [bits(first), bits(second)]
-    if all(
-        t.is_contiguous() and t.nbytes and not (t.nbytes | int(t.storage_offset()) * t.itemsize) % 8
-        for t in pair
-    ):
-        pair = [t.view(-1).view(torch.int64) for t in pair]  # eight times fewer comparisons for bytes
+    if all(map(_is_whole_words, pair)):  # for bytes, that means eight times fewer comparisons
+        pair = [tensor.view(-1).view(torch.int64) for tensor in pair]
     return torch.equal(*pair)

@@ -14,12 +14,13 @@ Function = Callable[..., Any]
 
 
 def _takes_keywords(function: Any, names: Mapping[str, Any]) -> bool | None:
-    """None if its signature does not tell."""
+    """Say whether the function takes these names as its arguments, or None if its signature does not tell."""
     try:
         signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
     except ValueError:
         return None
-    if [p.kind for p in signature.parameters.values()][:1] == [inspect.Parameter.VAR_POSITIONAL]:
+    first = next(iter(signature.parameters.values()), None)
+    if first is not None and first.kind is inspect.Parameter.VAR_POSITIONAL:
         return None
     try:
         signature.bind(**names)
@@ -29,16 +30,20 @@ def _takes_keywords(function: Any, names: Mapping[str, Any]) -> bool | None:
 
 
 def by_keyword(functions: Sequence[Function], args: tuple[Any, ...]) -> list[bool]:
-    """For each function, whether a lone dict of inputs names its arguments, or is one."""
+    """Say for each function whether a lone dict of inputs names its arguments, rather than being one."""
     if len(args) != 1 or not isinstance(args[0], Mapping) or not all(isinstance(key, str) for key in args[0]):
         return [False for _ in functions]
     told = [_takes_keywords(function, args[0]) for function in functions]
+    # A function whose signature does not tell, such as a wrapper, goes by the others.
     plain_wrapper = False in told or all(inspect.isfunction(function) for function in functions)
-    return [(True in told or not plain_wrapper) if answer is None else answer for answer in told]
+    guess = True in told or not plain_wrapper
+    return [guess if answer is None else answer for answer in told]
 
 
 @dataclass
 class WithKeywords:
+    """A function that is called with the items of one dict as its keyword arguments."""
+
     function: Function
 
     def __call__(self, inputs: Mapping[str, Any]) -> Any:
@@ -46,7 +51,7 @@ class WithKeywords:
 
 
 def as_hook(function: Function, args: tuple[Any, ...]) -> Function:
-    """It is given the inputs only if it needs arguments."""
+    """Return the function as one that takes the inputs. It is given them only if it needs arguments."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:
@@ -57,25 +62,33 @@ def as_hook(function: Function, args: tuple[Any, ...]) -> Function:
 
 
 def holds_measurements(tensor: torch.Tensor) -> bool:
-    """Not a mask, or indices kept as floats."""
+    """Say whether the tensor holds real-valued data, and not a mask or indices kept as floats."""
     return tensor.is_floating_point() and tensor.itemsize > 1 and bool((tensor != tensor.round()).any())
 
 
 class Differentiated(NamedTuple):
+    """What a call with a backward pass gives: its result, and the gradients by their variables' names."""
+
     returned: Any
     gradients: dict[str, torch.Tensor | None]
 
 
 class WithBackward:
-    """Differentiates the output called "loss", or else all of them along fixed random directions."""
+    """A function followed by its backward pass.
+
+    It differentiates the output called "loss", or else all of them along fixed random directions.
+    """
 
     def __init__(self, function: Function, variables: Callable[[], dict[str, torch.Tensor]]) -> None:
         """`variables` is asked once, after the first forward pass has shown which weights it uses."""
-        self.function, self._variables = function, cache(variables)
+        self.function = function
+        self._variables = cache(variables)
         self._directions: dict[Any, torch.Tensor] = {}
 
     def _direction(self, number: int, output: torch.Tensor) -> torch.Tensor:
-        if (key := (number, output.shape, output.dtype, output.device)) not in self._directions:
+        """Return the direction for the output with this number, which is the same for every contender."""
+        key = (number, output.shape, output.dtype, output.device)
+        if key not in self._directions:
             generator = torch.Generator(output.device).manual_seed(number)
             drawn = torch.randn(output.shape, generator=generator, device=output.device, dtype=torch.float32)
             values = drawn.bfloat16() if output.ndim else torch.ones_like(drawn)  # the same in every type
@@ -85,14 +98,18 @@ class WithBackward:
     def __call__(self, *args: Any) -> Differentiated:
         with torch.enable_grad():
             returned = self.function(*args)
-        nodes = [n for n in trees.walk(returned) if isinstance(n.value, torch.Tensor) and not n.in_object]
+        nodes = [
+            node
+            for node in trees.walk(returned)
+            if isinstance(node.value, torch.Tensor) and not node.in_object
+        ]
         outputs = [node.value for node in nodes if node.path == ("loss",)] or [node.value for node in nodes]
         tracked = [(number, output) for number, output in enumerate(outputs) if output.requires_grad]
         if not tracked:
             raise ValueError("backward=True, but none of its outputs has a gradient")
         directions = [self._direction(number, output) for number, output in tracked]
         variables = self._variables()
-        found = torch.autograd.grad(
+        gradients = torch.autograd.grad(
             [output for _, output in tracked], list(variables.values()), directions, allow_unused=True
         )
-        return Differentiated(returned, dict(zip(variables, found, strict=True)))
+        return Differentiated(returned, dict(zip(variables, gradients, strict=True)))

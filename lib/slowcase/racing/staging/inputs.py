@@ -9,8 +9,11 @@ from slowcase.errors import UsageError
 from slowcase.racing.staging import arrays, trees
 from slowcase.racing.staging.snapshot import Snapshot
 
+MAX_NOTES = 3  # about inputs that cannot be inspected
+
 
 def _layout(node: trees.Node) -> object:
+    """Return what a fresh input must share with this one for its values to be copied over."""
     value = node.value
     if not arrays.is_array(value):
         return node.path, value if trees.is_constant(value) else id(value)
@@ -19,13 +22,18 @@ def _layout(node: trees.Node) -> object:
 
 
 def _is_opaque(value: Any) -> bool:
+    """Say whether a change to this leaf would go unnoticed."""
     if arrays.is_array(value):
         return not arrays.parts(value)
     return not (trees.is_constant(value) or callable(value) or isinstance(value, torch.Generator))
 
 
 class Inputs:
-    """The plain data among the arguments. Modules and other objects among them belong to the State."""
+    """The plain data among the arguments. Modules and other objects among them belong to the State.
+
+    `arrays` has every array by its label, and `inplace` those that a call may write to. `written` has the
+    addresses of the memory that `reset` restores.
+    """
 
     def __init__(self, args: tuple[Any, ...], inplace: Sequence[int | str]) -> None:
         names = args[0] if len(args) == 1 and isinstance(args[0], Mapping) else ()
@@ -35,27 +43,30 @@ class Inputs:
             raise UsageError(
                 f"inplace={list(inplace)} must list positions among the {len(args)} inputs, or their names."
             )
-        self.args, self.nodes = args, list(trees.walk(args))
+        self.args = args
+        self.nodes = list(trees.walk(args))
         starts = [(place,) if isinstance(place, int) else (0, place) for place in inplace]
         plain = [node for node in self.nodes if not node.in_object]
-        own = [node for node in plain if arrays.is_array(node.value)]
-        self.arrays = {self.label(node.path): node.value for node in own}
-        self.tensors = [part for node in own for part in arrays.parts(node.value)]
+        array_nodes = [node for node in plain if arrays.is_array(node.value)]
+        self.arrays = {self.label(node.path): node.value for node in array_nodes}
+        self.tensors = [part for node in array_nodes for part in arrays.parts(node.value)]
         self.inplace = {
             self.label(node.path): node.value
             for start in starts
-            for node in own
+            for node in array_nodes
             if node.path[: len(start)] == start
         }
         self.snapshot = Snapshot(self.arrays.values(), (node.value for node in plain if not node.is_leaf))
-        self.written = {arrays.address(t) for a in self.inplace.values() for t in arrays.parts(a)}
+        self.written = {
+            arrays.address(part) for array in self.inplace.values() for part in arrays.parts(array)
+        }
         self.written &= self.snapshot.live.keys()
         self.notes = [
             f"{self.label(node.path)}, a {type(node.value).__name__}, cannot be inspected, "
             "so a change to it would go unnoticed"
             for node in self.nodes
             if node.is_leaf and _is_opaque(node.value)
-        ][:3]
+        ][:MAX_NOTES]
 
     @property
     def form(self) -> list[object]:
@@ -66,6 +77,7 @@ class Inputs:
         ]
 
     def label(self, path: trees.Path) -> str:
+        """Return the name that messages give the input at this path, such as input[0]."""
         by_name = len(self.args) == 1 and isinstance(self.args[0], Mapping)
         return trees.label("input", path[1:] if by_name else path)
 
@@ -75,34 +87,40 @@ class Inputs:
 
     def repair(self) -> bool:
         """Undo undeclared changes, and say whether there were any."""
-        moved, changed = (
-            self.snapshot.rebind(),
-            self.snapshot.changed(self.snapshot.live.keys() - self.written),
-        )
+        moved = self.snapshot.rebind()
+        changed = self.snapshot.changed(self.snapshot.live.keys() - self.written)
         self.snapshot.restore(changed)
         return moved or bool(changed)
 
     def take_values(self, args: tuple[Any, ...], only: str | None = None) -> bool | None:
-        """Copy fresh values into the same memory, and say whether they differ. None if they do not fit.
+        """Copy fresh values into the same memory, and say whether they differ, or None if they do not fit.
 
-        An answer that is cached by address would survive a change of tensors.
+        An answer that is cached by address would survive a change of tensors. `only` is the label of the one
+        array to renew, if not all.
         """
         nodes = list(trees.walk(args))
-        if [_layout(n) for n in nodes if n.is_leaf] != [_layout(n) for n in self.nodes if n.is_leaf]:
+        fresh_layout = [_layout(node) for node in nodes if node.is_leaf]
+        if fresh_layout != [_layout(node) for node in self.nodes if node.is_leaf]:
             return None
-        values = (n.value for n in nodes if arrays.is_array(n.value) and not n.in_object)
+        values = (node.value for node in nodes if arrays.is_array(node.value) and not node.in_object)
         tensors = [
-            t for value in values if arrays.is_writable(value) for t in arrays.parts(value) if t.numel()
+            part
+            for value in values
+            if arrays.is_writable(value)
+            for part in arrays.parts(value)
+            if part.numel()
         ]
-        fresh = list({arrays.address(t): arrays.storage_bytes(t) for t in tensors}.values())
+        fresh = list({arrays.address(part): arrays.storage_bytes(part) for part in tensors}.values())
         saved = list(self.snapshot.saved.values())
-        if list(map(len, fresh)) != list(map(len, saved)) or any(n.in_object for n in nodes):
+        if list(map(len, fresh)) != list(map(len, saved)) or any(node.in_object for node in nodes):
             return None
-        chosen = {arrays.address(t) for t in arrays.parts(self.arrays[only])} if only else self.snapshot.saved
+        chosen = set(self.snapshot.saved)
+        if only:
+            chosen = {arrays.address(part) for part in arrays.parts(self.arrays[only])}
         pairs = [
             (new, old)
-            for new, (at, old) in zip(fresh, self.snapshot.saved.items(), strict=True)
-            if at in chosen
+            for new, (address, old) in zip(fresh, self.snapshot.saved.items(), strict=True)
+            if address in chosen
         ]
         differs = not all(arrays.same_bits(new, old.to(new.device)) for new, old in pairs)
         for new, old in pairs:

@@ -11,7 +11,7 @@ import torch
 
 
 def _access(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int], Any]]:
-    """How to get its state, to set it, and to seed it."""
+    """Return the functions that get a generator's state, set it, and seed it."""
     if isinstance(generator, torch.Generator):
         return generator.get_state, generator.set_state, generator.manual_seed
     if isinstance(generator, random.Random):
@@ -28,28 +28,33 @@ def _bytes(state: Any) -> bytes:
 
 
 class RandomState:
-    """The state now of torch's, NumPy's and Python's own generators, and of `more`."""
+    """The present state of torch's, NumPy's and Python's own generators, and of `more`."""
 
     def __init__(self, more: Iterable[Any], with_gpus: bool = True) -> None:
         gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         generators = [torch.default_generator, *gpus, *more]
         if not with_gpus:
-            generators = [one for one in generators if str(getattr(one, "device", "cpu")) == "cpu"]
+            generators = [
+                generator for generator in generators if str(getattr(generator, "device", "cpu")) == "cpu"
+            ]
         self._sources = list(map(_access, generators))
         self._sources.append((np.random.get_state, np.random.set_state, np.random.seed))
         self._sources.append((random.getstate, random.setstate, random.seed))
         self._saved = [get() for get, _, _ in self._sources]
 
     def has_moved(self) -> bool:
+        """Say whether any generator's state differs from the saved one."""
         return any(
             _bytes(get()) != _bytes(then)
             for (get, _, _), then in zip(self._sources, self._saved, strict=True)
         )
 
     def restore(self) -> None:
+        """Put every generator back to its saved state."""
         for (_, put, _), then in zip(self._sources, self._saved, strict=True):
             put(then)
 
     def seed(self, number: int) -> None:
+        """Seed every generator. The saved states stay as they are."""
         for _, _, seed in self._sources:
             seed(number)

@@ -35,11 +35,23 @@ class Ruined(RuntimeError):
 
 
 def _places(array: Any) -> set[int]:
+    """Return the address of each allocation behind an array."""
     return {arrays.address(part) for part in arrays.parts(array) if part.numel()}
 
 
+def _with_gradients(result: Any) -> tuple[Any, dict[str, Any]]:
+    """Return what a call itself returned, and its gradients, which are empty without a backward pass."""
+    return result if isinstance(result, calling.Differentiated) else (result, {})
+
+
 class Stage:
-    """Making one calls each function once, to learn what it uses. That is the call that compiles."""
+    """One case's inputs, models and random state, and the players that are called on them.
+
+    `make` draws the inputs. For each call, `reset` the stage, call a player with `args`, and pass the result
+    to `answer`. Do all that inside `in_use`, which leaves the user's objects as they were.
+
+    Making a stage calls each function once, to learn what it uses. That is the call that compiles.
+    """
 
     def __init__(
         self,
@@ -50,11 +62,14 @@ class Stage:
         backward: bool = False,
         device: torch.device | None = None,
     ) -> None:
-        self._make, self._inplace, self._setup, self._backward = make, inplace, setup, backward
+        self._make = make
+        self._inplace = inplace
+        self._setup = setup
+        self._backward = backward
         self.players = [Player(function, function) for function in functions]
         self._setups_uses = Uses()
         self._made_trainable: list[torch.Tensor] = []
-        self._draws_numbers = False  # whether any call has been seen to
+        self._draws_numbers = False  # whether any call has been seen to draw random numbers
         self._after_setup: RandomState | None = None
         self._adopt(self._draw())
         self._keeper = Keeper(keeps_variables=False)
@@ -72,7 +87,9 @@ class Stage:
         return made if isinstance(made, tuple) else (made,)
 
     def _adopt(self, args: tuple[Any, ...]) -> None:
-        self.args, self.inputs = args, Inputs(args, self._inplace)
+        """Make these arguments the inputs, and work out how the players and the setup take them."""
+        self.args = args
+        self.inputs = Inputs(args, self._inplace)
         if self._backward:
             self._make_trainable()
         leaves = [
@@ -94,13 +111,16 @@ class Stage:
         self.random = RandomState(self._generators)
 
     def _watch_first_call(self, player: Player, device: torch.device | None) -> None:
+        """Call the player once to learn what it uses, and put back what that call changed."""
+
         def call(uses: Uses) -> object:
             player.uses = uses
             weights = (weight.device for module in uses.modules for weight in module.parameters())
             candidates = (
                 [device] if device else [*(tensor.device for tensor in self.inputs.tensors), *weights]
             )
-            with devices.made_current(next((one.index for one in candidates if one.type == "cuda"), None)):
+            gpu = next((candidate.index for candidate in candidates if candidate.type == "cuda"), None)
+            with devices.made_current(gpu):
                 return player.call(*self.args)
 
         if self._setup:
@@ -109,7 +129,7 @@ class Stage:
                 raise prepared.error
             self._setups_uses = prepared.uses
         player.first_call = self._keeper.watch(player.function, call)
-        # Those of the inputs are not its own: other inputs may take their place.
+        # The modules among the inputs are not the player's own: other inputs may take their place.
         given = {id(module) for root in self._given.modules for module in root.modules()}
         player.uses.modules = [module for module in player.uses.modules if id(module) not in given]
         try:
@@ -128,45 +148,62 @@ class Stage:
             raise UsageError(f"The race's setup raised {first_line(error)}") from error
 
     def _variables(self, player: Player) -> dict[str, torch.Tensor]:
+        """Return the tensors that the player's backward pass gives gradients for."""
         return {name: tensor for name, tensor in self.owned(player).items() if tensor.requires_grad}
 
     def _make_trainable(self) -> None:
+        """Make the inputs of real-valued data require gradients, unless some input does already."""
         tensors = [array for array in self.inputs.arrays.values() if arrays.is_dense_tensor(array)]
         if not any(tensor.requires_grad for tensor in tensors):
-            self._made_trainable = [t.requires_grad_() for t in tensors if calling.holds_measurements(t)]
+            self._made_trainable = [
+                tensor.requires_grad_() for tensor in tensors if calling.holds_measurements(tensor)
+            ]
 
     def owned(self, player: Player) -> dict[str, Any]:
-        """The tensors that it is given or uses, by name."""
-        held = {self.inputs.label(n.path): n.value for n in self.inputs.nodes if arrays.is_array(n.value)}
-        given = {f"the input's {name}": t for name, t in state.named_tensors(self._given).items()}
+        """Return the tensors that the player is given or uses, by name."""
+        held = {
+            self.inputs.label(node.path): node.value
+            for node in self.inputs.nodes
+            if arrays.is_array(node.value)
+        }
+        given = {f"the input's {name}": tensor for name, tensor in state.named_tensors(self._given).items()}
         known = {id(tensor) for tensor in (*held.values(), *given.values())}
-        own = {name: t for name, t in state.named_tensors(player.uses).items() if id(t) not in known}
-        return {name: t for name, t in (held | given | own).items() if isinstance(t, torch.Tensor)}
+        used = {
+            name: tensor
+            for name, tensor in state.named_tensors(player.uses).items()
+            if id(tensor) not in known
+        }
+        return {
+            name: array for name, array in (held | given | used).items() if isinstance(array, torch.Tensor)
+        }
 
     def weights(self, player: Player) -> list[torch.Tensor]:
-        return [
-            p for found in (self._given, player.uses) for module in found.modules for p in module.parameters()
-        ]
+        """Return the parameters of the modules that the player is given or uses."""
+        modules = [*self._given.modules, *player.uses.modules]
+        return [weight for module in modules for weight in module.parameters()]
 
     def memory(self, player: Player) -> list[torch.Tensor]:
-        """Its inputs and weights, as far as `restore` can put them back."""
+        """Return the player's inputs and weights, as far as `restore` can put them back."""
         tensors = [
             *self.inputs.tensors,
-            *(part for t in self.owned(player).values() for part in arrays.parts(t)),
+            *(part for tensor in self.owned(player).values() for part in arrays.parts(tensor)),
         ]
         kept = self.inputs.snapshot.live.keys() | self.state.snapshot.live.keys()
         return [tensor for tensor in tensors if tensor.numel() and arrays.address(tensor) in kept]
 
     @property
     def devices(self) -> list[torch.device]:
-        found = [tensor.device for tensor in (*self.inputs.tensors, *self.state.snapshot.tensors)]
-        return found + [torch.device("cuda") for player in self.players if player.uses.has_graph]
+        """The device of each input and weight, and a GPU for each player that replays a CUDA graph."""
+        of_tensors = [tensor.device for tensor in (*self.inputs.tensors, *self.state.snapshot.tensors)]
+        return of_tensors + [torch.device("cuda") for player in self.players if player.uses.has_graph]
 
     @property
     def needs_reset(self) -> bool:
+        """Whether there is a setup to run, or anything that a call is known to change."""
         return bool(self._setup or self.inputs.written or self.state.is_changing)
 
     def reset(self) -> None:
+        """Put back all that calls are known to change, and run the setup."""
         self.inputs.reset()
         self.state.reset()
         self.random.restore()
@@ -175,13 +212,14 @@ class Stage:
             self._after_setup = RandomState(self._generators)
 
     def reset_if_needed(self) -> None:
-        """Between timed calls, where needless work would cool the host's caches."""
+        """Reset no more than is needed. Between timed calls, needless work would cool the host's caches."""
         if self.needs_reset:
             self.reset()
         elif self._draws_numbers:
             self.random.restore()
 
     def restore(self, addresses: Iterable[int]) -> None:
+        """Put back the memory at these addresses, which the caller has changed, and then reset."""
         chosen = set(addresses)
         for snapshot in (self.inputs.snapshot, self.state.snapshot):
             snapshot.restore(chosen & snapshot.live.keys())
@@ -189,18 +227,19 @@ class Stage:
         self.reset()
 
     def notice_changes(self) -> None:
-        """After an unchecked call: whatever it changed is put back from now on."""
+        """Look at what an unchecked call has changed, so that it is put back from now on."""
         self._draws_numbers |= self.random.has_moved()
         self.state.look()
         self.inputs.written |= self.inputs.snapshot.changed()
         self.inputs.snapshot.rebind()
 
     def answer(self, player: Player, result: Any) -> Answer:
-        """Right after the call. It outlasts a reset."""
-        result, gradients = result if isinstance(result, calling.Differentiated) else (result, {})
+        """Return the answer of the call that has just given `result`. It outlasts a reset."""
+        result, gradients = _with_gradients(result)
         answer = answers.of_result(result)
         answer.is_random = (self._after_setup or self.random).has_moved()
-        answer.hides_effects, answer.inplace = player.uses.has_graph, list(self.inputs.inplace)
+        answer.hides_effects = player.uses.has_graph
+        answer.inplace = list(self.inputs.inplace)
         self._draws_numbers |= answer.is_random
         changed = self.state.look() | self.inputs.snapshot.changed(self.inputs.written)
         self._add_effects(answer, player, changed, gradients)
@@ -209,16 +248,22 @@ class Stage:
         if self.needs_reset:
             spans = self.spans
             answer.returned = {
-                at: t.clone() if arrays.overlaps(t, spans) else t for at, t in answer.returned.items()
+                path: output.clone() if arrays.overlaps(output, spans) else output
+                for path, output in answer.returned.items()
             }
         return answer
 
     def _add_effects(
         self, answer: Answer, player: Player, changed: set[int], gradients: dict[str, Any]
     ) -> None:
-        owned, trained = self.owned(player) | self._objects() | self.inputs.inplace, False
-        for other in self.players if player.uses.has_graph else ():  # it may work on another's model
-            owned = {name: t for name, t in self.owned(other).items() if _places(t) & changed} | owned
+        """Enter in the answer what the call changed, what it left alone, and the gradients that it made."""
+        owned = self.owned(player) | self._objects() | self.inputs.inplace
+        if player.uses.has_graph:  # it may work on another's model
+            for other in self.players:
+                owned = {
+                    name: tensor for name, tensor in self.owned(other).items() if _places(tensor) & changed
+                } | owned
+        trained = False
         before = self.state.snapshot.live.keys() | self.inputs.snapshot.live.keys()
         for name, value in owned.items():
             if _places(value) & changed or (_places(value) - before and arrays.is_writable(value)):
@@ -228,9 +273,13 @@ class Stage:
                 answer.untouched[name] = arrays.values_of(value)
         if not trained and not gradients:  # after an optimizer's step, they are the program's own affair
             leaves = {
-                name: t for name, t in owned.items() if getattr(t, "requires_grad", False) and t.is_leaf
+                name: tensor
+                for name, tensor in owned.items()
+                if getattr(tensor, "requires_grad", False) and tensor.is_leaf
             }
-            gradients = {name: t.grad for name, t in leaves.items() if self.state.is_new(t, changed)}
+            gradients = {
+                name: tensor.grad for name, tensor in leaves.items() if self.state.is_new(tensor, changed)
+            }
         for name, gradient in gradients.items():
             if gradient is not None:
                 answer.effects[GRADIENT + name] = arrays.values_of(gradient).clone()
@@ -238,24 +287,27 @@ class Stage:
     def answer_again(
         self, player: Player, like: Answer, context: AbstractContextManager[Any] | None = None
     ) -> Answer:
-        """Call it on whatever the memory now holds. The answer has the parts of `like`, until a reset."""
+        """Call the player on whatever the memory now holds, inside `context`, and return its answer.
+
+        The answer has the parts of `like`, and holds only until a reset.
+        """
         with context or nullcontext():
             result = player.call(*self.args)
-        result, gradients = result if isinstance(result, calling.Differentiated) else (result, {})
-        answer, owned = answers.of_result(result), self.owned(player) | self._objects() | self.inputs.inplace
+        result, gradients = _with_gradients(result)
+        answer = answers.of_result(result)
+        owned = self.owned(player) | self._objects() | self.inputs.inplace
         for label in like.effects:
             name = label.removeprefix(GRADIENT)
-            value = (
-                owned.get(name)
-                if name == label
-                else gradients.get(name, getattr(owned.get(name), "grad", None))
-            )
+            if name == label:
+                value = owned.get(name)
+            else:
+                value = gradients.get(name, getattr(owned.get(name), "grad", None))
             if value is not None:
                 answer.effects[label] = arrays.values_of(value)
         return answer
 
     def _objects(self) -> dict[str, Any]:
-        """The arrays that objects among the inputs hold now."""
+        """Return the arrays that objects among the inputs hold now."""
         if not any(node.in_object for node in self.inputs.nodes):
             return {}
         nodes = (node for node in trees.walk(self.args) if node.in_object and arrays.is_array(node.value))
@@ -266,10 +318,15 @@ class Stage:
         if not self._setup:
             return self.inputs.repair()
         self.reset()
-        after = {at: self.inputs.snapshot.live[at].clone() for at in self.inputs.snapshot.changed()}
+        after = {
+            address: self.inputs.snapshot.live[address].clone() for address in self.inputs.snapshot.changed()
+        }
         moved = self.inputs.repair() and not after
         self.reset()
-        return moved or not all(arrays.same_bits(self.inputs.snapshot.live[at], t) for at, t in after.items())
+        return moved or not all(
+            arrays.same_bits(self.inputs.snapshot.live[address], contents)
+            for address, contents in after.items()
+        )
 
     @property
     def spans(self) -> list[range]:
@@ -280,7 +337,8 @@ class Stage:
         """Take fresh inputs, and say whether they differ from the old."""
         self._put_back()
         args = self._draw()
-        if (differs := self.inputs.take_values(args)) is None:
+        differs = self.inputs.take_values(args)
+        if differs is None:  # they do not fit in the memory of the old
             self.state.close()
             self._release()
             was_changing = self.state.is_changing
@@ -291,7 +349,7 @@ class Stage:
         return differs
 
     def renew_one(self, label: str) -> bool:
-        """The same for one array alone, if the fresh inputs fit in the memory of the old."""
+        """Renew one array alone, and say whether that could be done: the fresh inputs must fit the old."""
         self._put_back()
         differs = self.inputs.take_values(self._draw(), only=label)
         self.random = RandomState(self._generators)
@@ -304,13 +362,14 @@ class Stage:
         self.random.restore()
 
     def _release(self) -> None:
+        """Undo `_make_trainable`."""
         for tensor in self._made_trainable:
             tensor.requires_grad_(False)
         self._made_trainable = []
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Afterwards the user's models are as they were, whatever ended the race."""
+        """Leave the user's models as they were when the block ends, whatever ended the race."""
         try:
             with self._keeper.saving_late_optimizers():
                 yield

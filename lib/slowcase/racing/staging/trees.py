@@ -20,6 +20,8 @@ MAX_DEPTH = 12
 
 
 class Node(NamedTuple):
+    """One place in a nested value: a container, or a leaf."""
+
     path: Path
     value: Any
     is_leaf: bool
@@ -27,10 +29,12 @@ class Node(NamedTuple):
 
 
 def is_constant(value: Any) -> bool:
+    """Say whether the value has no state that a call could change, as a number or a string has none."""
     return isinstance(value, CONSTANTS + TORCH_CONSTANTS)
 
 
 def _plain_children(value: Any) -> dict[Any, Any] | None:
+    """Return a plain container's items by key, or None if the value is no such container."""
     if isinstance(value, Mapping):
         return {str(key): value[key] for key in sorted(value, key=str)}
     if is_dataclass(value) and not isinstance(value, type):
@@ -43,16 +47,21 @@ def _plain_children(value: Any) -> dict[Any, Any] | None:
 
 
 def walk(value: Any, path: Path = (), in_object: bool = False, above: tuple[int, ...] = ()) -> Iterator[Node]:
-    """Every node, parents first. Arrays, modules and other callables are leaves."""
+    """Yield every node, parents first. Arrays, modules and other callables are leaves.
+
+    `above` has the ids of the containers on the way down, so that a cycle ends.
+    """
     children = None
     if not (is_constant(value) or arrays.is_array(value) or id(value) in above or len(path) > MAX_DEPTH):
         children = _plain_children(value)
         if children is None and hasattr(value, "__dict__") and not callable(value):
-            children, in_object = dict(sorted(vars(value).items())), True
+            children = dict(sorted(vars(value).items()))
+            in_object = True
     yield Node(path, value, children is None, in_object)
     for key, child in (children or {}).items():
         yield from walk(child, (*path, key), in_object, (*above, id(value)))
 
 
 def label(noun: str, path: Path) -> str:
+    """Return a name for the node at this path, such as input[0]['mask']."""
     return noun + "".join(f"[{key!r}]" for key in path)

@@ -19,15 +19,20 @@ _C_STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|
 
 
 def _calls(node: ast.AST) -> list[ast.AST]:
+    """Return the outermost calls and assignment expressions within a node."""
     if isinstance(node, ast.Call | ast.NamedExpr):
         return [node]
     return [call for child in ast.iter_child_nodes(node) for call in _calls(child)]
 
 
 class _WithoutProse(ast.NodeTransformer):
-    """Drops docstrings. Of `lab.say(...)` and its like it keeps the calls inside, which could measure."""
+    """A transformer that drops docstrings, and statements such as `lab.say(...)`.
+
+    Of those it keeps the calls inside, which could measure.
+    """
 
     def visit_Expr(self, node: ast.Expr) -> list[ast.AST]:
+        """Return what is left of a statement that is only an expression."""
         match node.value:
             case ast.Constant():
                 return []
@@ -37,7 +42,10 @@ class _WithoutProse(ast.NodeTransformer):
 
 
 def _plain(node: object) -> object:
-    """Not ast.dump, which shows empty fields and the empty parts of f-strings only in some versions."""
+    """Return a syntax tree as plain lists, dicts and strings.
+
+    ast.dump would not do: it shows empty fields and the empty parts of f-strings only in some versions.
+    """
     if isinstance(node, ast.JoinedStr):
         return ["f", *(_plain(part) for part in node.values if getattr(part, "value", None) != "")]
     if isinstance(node, ast.AST):
@@ -47,7 +55,10 @@ def _plain(node: object) -> object:
 
 
 def statements(source: str | bytes) -> list[ast.AST]:
-    """Those that do something. IPython's magics count, and so does the text of what cannot be parsed."""
+    """Return the source's statements that do something.
+
+    IPython's magics count, and so does the text of what cannot be parsed.
+    """
     with suppress(SyntaxError, ValueError):
         return list(_WithoutProse().visit(ast.parse(source)).body)
     if isinstance(source, str):
@@ -59,26 +70,28 @@ def statements(source: str | bytes) -> list[ast.AST]:
 
 
 def of_statements(code: Iterable[ast.AST]) -> str:
+    """Return the fingerprint of some statements."""
     return digest(list(map(_plain, code)))
 
 
 @lru_cache(maxsize=1024)
 def _of_file(suffix: str, data: bytes) -> str:
+    """Return the fingerprint of a file. One that is not Python or device code counts by its bytes."""
     if suffix == ".py":
         return of_statements(statements(data))
     if suffix in DEVICE_CODE:
-        code = _C_STRING_OR_COMMENT.sub(lambda found: found[1] or " ", data.decode("utf-8-sig", "replace"))
+        code = _C_STRING_OR_COMMENT.sub(lambda match: match[1] or " ", data.decode("utf-8-sig", "replace"))
         return digest([line.strip() for line in code.splitlines() if line.strip()])
     return digest(data)
 
 
 def of_path(path: Path | None) -> str | None:
-    """Of a file, or of all in a folder."""
+    """Return the fingerprint of a file, or of all the files in a folder. With no path, it is None."""
     return digest([_of_file(file.suffix, file.read_bytes()) for file in files_under(path)]) if path else None
 
 
 def locate(source: str, folder: Path) -> Path | None:
-    """A file or folder, named from an importable package down, or from `folder`, or from Python's path."""
+    """Find a file or folder, named from an importable package down, from `folder`, or from sys.path."""
     package, _, rest = source.partition("/")
     spec = find_spec(package) if package.isidentifier() else None
     inside = spec.submodule_search_locations if spec else None

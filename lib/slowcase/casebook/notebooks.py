@@ -15,6 +15,7 @@ MAX_BYTES = 256 << 20
 
 
 def read(path: Path) -> NotebookNode:
+    """Return the notebook in this file, or raise a UsageError that says what is wrong with it."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
@@ -41,19 +42,22 @@ def read(path: Path) -> NotebookNode:
 
 
 def tagged(notebook: NotebookNode, tag: str) -> list[NotebookNode]:
+    """Return the cells that have this tag."""
     return [cell for cell in notebook.cells if tag in cell.metadata.get("tags", ())]
 
 
 def statements(cell: NotebookNode) -> list[ast.stmt]:
-    """A code cell's Python, without IPython's own lines."""
+    """Parse a code cell's Python, without IPython's own lines."""
     lines = ("" if line.startswith(("%", "!")) else line for line in cell.source.splitlines())
     return ast.parse("\n".join(lines)).body
 
 
 def headings(cell: NotebookNode) -> list[str]:
+    """Return the text of each heading in a Markdown cell. Other cells have none."""
     prose = re.sub(r"(?ms)^```.*?^```", "", cell.source) if cell.cell_type == "markdown" else ""
     return [line.lstrip("#").strip().replace("`", "") for line in prose.splitlines() if line.startswith("#")]
 
 
 def title(notebook: NotebookNode) -> str | None:
-    return next((found for cell in notebook.cells for found in headings(cell) if found), None)
+    """Return the notebook's first heading, if it has one."""
+    return next((heading for cell in notebook.cells for heading in headings(cell) if heading), None)

@@ -24,11 +24,12 @@ TRUTHS = {
     "0": False,
 }
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", dict: 'a dict, such as {"a": 1}'}
+MAX_DIGITS = 100  # of a whole number
 
 
 def defaults(notebook: NotebookNode) -> dict[str, Any]:
-    """Every name that the parameters cell assigns. A default that needs running code counts as None."""
-    found: dict[str, Any] = {}
+    """Return the value of each name that the parameters cell assigns. One that needs code to run is None."""
+    values: dict[str, Any] = {}
     for cell in notebooks.tagged(notebook, "parameters")[:1]:
         try:
             statements = notebooks.statements(cell)
@@ -37,33 +38,45 @@ def defaults(notebook: NotebookNode) -> dict[str, Any]:
                 f"The parameters cell does not parse: {error.msg}, line {error.lineno}."
             ) from None
         for statement in statements:
-            found |= _values(statement)
-    return found
+            values |= _values(statement)
+    return values
 
 
 def _values(statement: ast.AST) -> dict[str, Any]:
+    """Return what the statement assigns, by name. It is empty unless that is an assignment."""
     if not isinstance(statement, ast.Assign | ast.AnnAssign) or not statement.value:
         return {}
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-    return {k: v for target in targets for k, v in _assigned(target, _constant(statement.value)).items()}
+    values: dict[str, Any] = {}
+    for target in targets:
+        values |= _assigned(target, _constant(statement.value))
+    return values
 
 
 def plain_values(statement: ast.AST) -> dict[str, Any]:
-    """What it assigns, if that takes no code to run and a recording can hold it."""
+    """Return what the statement assigns, if that takes no code to run and a recording can hold it."""
     values = _values(statement)
     is_none = ast.unparse(statement).endswith("= None")
     return values if is_none or None not in values.values() else {}
 
 
 def _assigned(target: ast.expr, value: Any) -> dict[str, Any]:
+    """Return what each name in the target gets from the value, unpacking as Python does."""
+    if isinstance(target, ast.Name):
+        return {target.id: value}
+    assigned: dict[str, Any] = {}
     if isinstance(target, ast.Tuple | ast.List):
         values = value if isinstance(value, tuple | list) else [None] * len(target.elts)
-        return {k: v for pair in zip(target.elts, values, strict=False) for k, v in _assigned(*pair).items()}
-    return {target.id: value} if isinstance(target, ast.Name) else {}
+        for part, item in zip(target.elts, values, strict=False):
+            assigned |= _assigned(part, item)
+    return assigned
 
 
 def _constant(node: ast.expr) -> Any:
-    """Literals, and arithmetic on them such as `1 << 20`, as far as a recording can hold them."""
+    """Return the value of a literal, or of arithmetic on literals such as `1 << 20`.
+
+    It is None for anything else, and for a value that a recording cannot hold.
+    """
     if not any(isinstance(part, ast.Name | ast.Attribute | ast.Call | ast.Lambda) for part in ast.walk(node)):
         with suppress(ArithmeticError, TypeError):
             value = eval(compile(ast.Expression(node), "<parameters>", "eval"), {"__builtins__": {}})
@@ -73,12 +86,15 @@ def _constant(node: ast.expr) -> Any:
 
 
 def item_default(default: Sequence[Any]) -> Any:
-    """A value of the type that a list's items have; None if they differ."""
+    """Return a value of the type that a list's items have, or None if they differ."""
     types = set(map(type, default))
-    return 0.0 if types == {int, float} else default[0] if len(types) == 1 else None
+    if types == {int, float}:
+        return 0.0
+    return default[0] if len(types) == 1 else None
 
 
 def convert(name: str, text: str, default: Any) -> Any:
+    """Read the text as a value of the default's type, or raise a UsageError about the parameter `name`."""
     if isinstance(default, str):
         return text
     if default is None:
@@ -90,21 +106,25 @@ def convert(name: str, text: str, default: Any) -> Any:
             return TRUTHS[text.strip().lower()]
         if isinstance(default, float):
             return float(text)
-        if isinstance(default, int) and (number := Decimal(text)).adjusted() < 100 and number == int(number):
-            return int(number)
-        if isinstance(default, dict) and isinstance(parsed := literal(text), dict):
-            return parsed
+        if isinstance(default, int):
+            number = Decimal(text)
+            if number.adjusted() < MAX_DIGITS and number == int(number):
+                return int(number)
+        if isinstance(default, dict):
+            parsed = literal(text)
+            if isinstance(parsed, dict):
+                return parsed
     kind = KINDS.get(type(default), "a type that cannot be given as text")
     raise UsageError(f"The parameter {name} takes {kind}, not {text!r}.")
 
 
 def restore(name: str, recorded: Any, default: Any) -> Any:
-    """JSON has turned its tuples into lists."""
+    """Return a recorded value in its default's type, since JSON has turned its tuples into lists."""
     return convert(name, repr(recorded), default) if isinstance(default, list | tuple) else recorded
 
 
 def check_passable(values: dict[str, Any]) -> None:
-    """papermill keeps the parameters in the notebook's JSON."""
+    """Raise unless JSON can hold each value, since papermill keeps the parameters in the notebook's JSON."""
     for name, value in values.items():
         try:
             json.dumps(value, sort_keys=True)

@@ -5,17 +5,37 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-SHIELD = "\0"  # which no argument can hold
+SHIELD = "\0"  # put before a value so that argparse takes it for no option; no argument can hold it
+MAX_SECONDS = 1e7
+MAX_PERCENTAGE = 1e6
+MIN_RUNS = 6  # which an interval needs
+MAX_RUNS = 10_000
+MINUTES_A_DAY = 24 * 60
+# With any of these options of sbatch, slowcase could not follow its jobs.
+REFUSED_SBATCH_OPTIONS = (
+    "array",
+    "output",
+    "error",
+    "wrap",
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "clusters",
+)
 
 
 def seconds(text: str) -> float:
-    if not 0 < (value := float(text)) <= 1e7:
+    """Read a time limit in seconds."""
+    value = float(text)
+    if not 0 < value <= MAX_SECONDS:
         raise argparse.ArgumentTypeError(f"{text} is not between 0 and 10^7 seconds")
     return value
 
 
 def percentage(text: str) -> float:
-    if not 0 <= (value := float(text.removesuffix("%"))) < 1e6:
+    """Read a percentage, with or without its sign, and return it as a fraction."""
+    value = float(text.removesuffix("%"))
+    if not 0 <= value < MAX_PERCENTAGE:
         raise argparse.ArgumentTypeError(f"{text} is not a percentage of zero or more")
     if 0 < value < 1 and not text.endswith("%"):
         raise argparse.ArgumentTypeError(f"{text} is ambiguous: write {text}% or {100 * value:g}%")
@@ -23,12 +43,17 @@ def percentage(text: str) -> float:
 
 
 def runs(text: str) -> int:
-    if not 6 <= (count := int(text)) <= 10_000:
-        raise argparse.ArgumentTypeError(f"{text} is not from 6, which an interval needs, to 10,000")
+    """Read how many times to run each command."""
+    count = int(text)
+    if not MIN_RUNS <= count <= MAX_RUNS:
+        raise argparse.ArgumentTypeError(
+            f"{text} is not from {MIN_RUNS}, which an interval needs, to {MAX_RUNS:,}"
+        )
     return count
 
 
 def pattern(text: str) -> str:
+    """Return the text, if it is a regular expression."""
     try:
         return re.compile(text).pattern
     except re.error as error:
@@ -36,6 +61,7 @@ def pattern(text: str) -> str:
 
 
 def gpus(text: str) -> str:
+    """Return the text, if it asks Slurm for GPUs as [TYPE:]COUNT."""
     if not re.fullmatch(r"([\w.-]+:)?[0-9]{1,3}", text):
         raise argparse.ArgumentTypeError(
             f"{text!r} is neither a count, such as 1, nor a type and count: h200:1"
@@ -44,21 +70,31 @@ def gpus(text: str) -> str:
 
 
 def minutes(text: str) -> int:
-    """Not Slurm's two-part form, in which 1:30 is a minute and a half."""
-    if not (found := re.fullmatch(r"(\d{1,6})|(?:(\d{1,3})-)?(\d{1,4}):([0-5]\d):([0-5]\d)", text)):
+    """Read a time limit as minutes or as [DAYS-]H:MM:SS, and return it in minutes, rounded up.
+
+    Slurm's two-part form is refused, since in it 1:30 is a minute and a half.
+    """
+    match = re.fullmatch(r"(\d{1,6})|(?:(\d{1,3})-)?(\d{1,4}):([0-5]\d):([0-5]\d)", text)
+    if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is neither minutes nor [DAYS-]H:MM:SS")
-    plain, days, hours, rest, secs = (int(part or 0) for part in found.groups())
-    if not (total := plain + 1440 * days + 60 * hours + rest + bool(secs)):
+    plain, days, hours, mins, secs = (int(part or 0) for part in match.groups())
+    total = plain + MINUTES_A_DAY * days + 60 * hours + mins
+    if secs:
+        total += 1
+    if not total:
         raise argparse.ArgumentTypeError("the time must be more than zero")
     return total
 
 
 def sbatch_option(text: str) -> tuple[str, str | bool]:
-    if not (found := re.fullmatch(r"(?:--)?([a-z][a-z-]*)(?:=(.+))?", text)):
+    """Read NAME[=VALUE] as an option of sbatch, and return its name and value. A flag's value is True."""
+    match = re.fullmatch(r"(?:--)?([a-z][a-z-]*)(?:=(.+))?", text)
+    if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a long option of sbatch, such as mem=64G")
-    if found[1] in ("array", "output", "error", "wrap", "nodes", "ntasks", "ntasks-per-node", "clusters"):
-        raise argparse.ArgumentTypeError(f"slowcase could not follow jobs with sbatch's --{found[1]}")
-    return found[1], found[2] or True
+    name, value = match.groups()
+    if name in REFUSED_SBATCH_OPTIONS:
+        raise argparse.ArgumentTypeError(f"slowcase could not follow jobs with sbatch's --{name}")
+    return name, value or True
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -190,16 +226,19 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _with_values_shielded(words: Sequence[str]) -> list[str]:
-    """argparse would take the value in `-p flags -O3` for an option."""
+    """Put SHIELD before each parameter's value: argparse would take that of `-p flags -O3` for an option."""
     takes_pairs = words[:1] and words[0] in ("run", "record")
     return [
-        SHIELD + word if takes_pairs and n > 1 and words[n - 2] == "-p" else word
-        for n, word in enumerate(words)
+        SHIELD + word if takes_pairs and index > 1 and words[index - 2] == "-p" else word
+        for index, word in enumerate(words)
     ]
 
 
 def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """With the words left over: names that follow an option, or JupyterLab's or a script's arguments."""
+    """Return the parsed arguments, and the words that are left over.
+
+    Those are names that follow an option, or JupyterLab's or a script's arguments.
+    """
     parser = _parser()
     if list(words[:1]) == ["profile"]:
         end = words.index("--") if "--" in words else len(words)

@@ -13,10 +13,11 @@ from slowcase.errors import UsageError
 
 
 def new(name: str) -> int:
+    """Copy the template to a notebook of this name in the working folder, and return the exit status."""
     name = name.removesuffix(".ipynb")
     if not re.fullmatch(r"\w[\w-]{0,99}", name):
         raise UsageError(f"{name!r} cannot be a name: use letters, digits, - and _.")
-    if name == "index" or name in (found.name for found in catalog.casebook()):
+    if name == "index" or name in (investigation.name for investigation in catalog.casebook()):
         raise UsageError(f"The name {name!r} is taken by one of slowcase's own pages: choose another.")
     path = Path(f"{name}.ipynb")
     try:
@@ -30,6 +31,7 @@ def new(name: str) -> int:
 
 
 def open_lab(arguments: Sequence[str]) -> int:
+    """Replace this process with JupyterLab, which gets the arguments."""
     if not find_spec("jupyterlab"):
         raise UsageError("JupyterLab is not installed: pip install jupyterlab ipywidgets.")
     os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *arguments])

@@ -18,18 +18,19 @@ AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 @dataclass(frozen=True)
 class Card:
+    """One GPU that a job can be given."""
+
     kind: str  # the model and its driver: cards of one kind count as the same hardware
     identity: str
-    variables: dict[str, str] = field(default_factory=dict)  # that leave a process with this card alone
+    variables: dict[str, str] = field(default_factory=dict)  # of the environment, which hide the other cards
 
     def other_processes(self) -> int:
-        """How many are computing on it, as far as NVML tells."""
+        """Return how many processes are computing on the card, as far as NVML tells."""
         for name in (self.identity, self.identity.replace("GPU-", "MIG-")):
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
-                return len(
-                    pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(name))
-                )
+                handle = pynvml.nvmlDeviceGetHandleByUUID(name)
+                return len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
         return 0
 
 
@@ -41,24 +42,27 @@ def _driver_version() -> str:
 
 
 def _describe(driver: ctypes.CDLL, ordinal: int) -> tuple[str, str]:
-    """A card's kind and identity."""
-    device, name, number = ctypes.c_int(), ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+    """Return a card's kind and identity."""
+    device = ctypes.c_int()
+    name = ctypes.create_string_buffer(256)
+    uuid_bytes = ctypes.create_string_buffer(16)
     if error := (
         driver.cuDeviceGet(ctypes.byref(device), ordinal)
         or driver.cuDeviceGetName(name, len(name), device)
         # Unlike the first version, the second tells a card's MIG instances apart. It came with CUDA 11.4.
-        or getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)(number, device)
+        or getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)(uuid_bytes, device)
     ):
         raise UsageError(f"GPU {ordinal} gives CUDA error {error}. Leave it out with {VISIBLE}.")
-    return name.value.decode() + _driver_version(), f"GPU-{uuid.UUID(bytes=number.raw)}"
+    return name.value.decode() + _driver_version(), f"GPU-{uuid.UUID(bytes=uuid_bytes.raw)}"
 
 
 def _nvidia() -> list[Card]:
-    """In CUDA's own order, which NVML's is not."""
+    """Return the visible NVIDIA cards in CUDA's own order, which NVML's is not."""
     try:
-        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return []
+    count = ctypes.c_int()
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
     selectors = os.environ[VISIBLE].split(",") if VISIBLE in os.environ else map(str, range(count.value))
@@ -69,13 +73,16 @@ def _nvidia() -> list[Card]:
 
 
 def _amd() -> list[Card]:
-    """All of a machine's AMD cards count as one."""
+    """Return one card that stands for all of the machine's AMD cards, or none if it has none."""
+    if not Path("/dev/kfd").exists():
+        return []
     models = set()
-    for node in AMD_NODES.glob("*/properties") if Path("/dev/kfd").exists() else ():
+    for node in AMD_NODES.glob("*/properties"):
         with suppress(OSError):  # a node that this process may not use
             models |= set(re.findall(r"^device_id ([1-9]\d*)", node.read_text(), re.MULTILINE))
     return [Card(f"AMD {', '.join(sorted(models))}", "amd")] if models else []
 
 
 def visible() -> list[Card]:
+    """Return the NVIDIA cards that this process may use, or else AMD's."""
     return _nvidia() or _amd()

@@ -12,13 +12,16 @@ import torch
 from slowcase.model.measurements import Machine
 
 THROTTLE_REASONS = 0x4 | 0x8 | 0x20 | 0x40 | 0x80  # NVML: power cap, slowdown, two thermal, power brake
-THROTTLED_BELOW = 0.9  # of the boost clock; large matrix products touch the power cap all the time
+THROTTLED_BELOW = 0.9  # of the boost clock; large matmuls touch the power cap all the time
 LIBRARIES = ("torch", "triton", "cupy", "numpy", "nvidia-cuda-nvrtc")
 
 
 @cache
 def _nvml_handle(device: int) -> Any:
-    """Found by UUID, since NVML's numbering ignores CUDA_VISIBLE_DEVICES. None where NVML is absent."""
+    """Return NVML's handle for one of torch's devices, or None where NVML is absent.
+
+    It is found by UUID, since NVML's numbering ignores CUDA_VISIBLE_DEVICES.
+    """
     for kind in ("GPU", "MIG"):
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
@@ -38,7 +41,9 @@ def _clock_reasons(handle: Any) -> int:
 
 
 def is_throttled(device: int) -> bool:
-    if (handle := _nvml_handle(device)) is None:
+    """Say whether power or heat is holding the clock well below its boost now."""
+    handle = _nvml_handle(device)
+    if handle is None:
         return False
     with suppress(pynvml.NVMLError):
         if _clock_reasons(handle) & THROTTLE_REASONS:
@@ -49,22 +54,25 @@ def is_throttled(device: int) -> bool:
 
 
 def millijoules(device: int) -> int | None:
-    """The board's energy counter, which moves about ten times a second. None where NVML has none."""
-    if (handle := _nvml_handle(device)) is not None:
+    """Return the board's energy counter, which moves about ten times a second, or None if NVML has none."""
+    handle = _nvml_handle(device)
+    if handle is not None:
         with suppress(pynvml.NVMLError):
             return int(pynvml.nvmlDeviceGetTotalEnergyConsumption(handle))
     return None
 
 
 def sm_megahertz(device: int) -> int | None:
-    if (handle := _nvml_handle(device)) is not None:
+    """Return the SMs' clock now, or None if NVML does not tell."""
+    handle = _nvml_handle(device)
+    if handle is not None:
         with suppress(pynvml.NVMLError):
             return int(pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM))
     return None
 
 
 def peak_gbs(device: int) -> float | None:
-    """Bus width times memory clock, two transfers a cycle."""
+    """Return the memory's peak in GB/s: the bus width times the memory clock, at two transfers a cycle."""
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip or card.is_integrated:
         return None  # what the clock means there differs by memory type, and we cannot check it
@@ -82,18 +90,23 @@ def _versions() -> dict[str, str]:
 
 
 def this_cpu() -> Machine:
+    """Describe this machine without its GPU."""
     return Machine(f"{platform.machine()} CPU", dict(_versions()))
 
 
 def this_machine() -> Machine:
+    """Describe the current GPU, or the CPU if torch sees no GPU."""
     if not torch.cuda.is_available():
         return this_cpu()
-    versions, device = dict(_versions()), torch.cuda.current_device()
+    versions = dict(_versions())
+    device = torch.cuda.current_device()
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        versions["hip"], arch = torch.version.hip, card.gcnArchName.split(":")[0]
+        versions["hip"] = torch.version.hip
+        arch = card.gcnArchName.split(":")[0]
     else:
-        versions["cuda"], arch = str(torch.version.cuda), f"sm_{card.major}{card.minor}"
+        versions["cuda"] = str(torch.version.cuda)
+        arch = f"sm_{card.major}{card.minor}"
     if _nvml_handle(device) is not None:
         versions["driver"] = pynvml.nvmlSystemGetDriverVersion()
     return Machine(

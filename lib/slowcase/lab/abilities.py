@@ -1,4 +1,4 @@
-"""What this machine can do. Each check gives what it found, or raises Lacking."""
+"""What this machine can do. Each check returns a few words on what is there, or raises Lacking."""
 
 import os
 import re
@@ -19,17 +19,25 @@ from slowcase.gpu import cards, machine, torch_internals, tracer
 
 EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 OLDEST_DRIVER = 12010  # the first to take a launch's arguments past 4 KiB, as cat's are
+AMPERE = (8, 0)  # as a compute capability
+BLACKWELL = (10, 0)
+MAX_COMPLAINT_LENGTH = 200
 REINSTALL = "deactivate your own environment, remove .venv, and run ./slowcase again"
 
 
 class Lacking(UsageError):
+    """Something that this machine cannot do. `cure` says how to mend that, where a way is known."""
+
     def __init__(self, reason: str, cure: str = "") -> None:
         super().__init__(reason)
         self.cure = cure
 
 
 def install_extra() -> str:
-    """Into this environment, and the one that suits its torch: two builds of CuPy would clash."""
+    """Return the advice for installing the GPU packages into this environment.
+
+    It names the extra that suits this torch: two builds of CuPy would clash.
+    """
     extra = "rocm" if torch.version.hip else f"cuda{(torch.version.cuda or '13')[:2]}"
     python = ".venv/bin/python" if sys.prefix.endswith(".venv") else "python"  # no path goes on a page
     if catalog.INSTALLED:
@@ -38,8 +46,10 @@ def install_extra() -> str:
 
 
 def gpu() -> str:
+    """Check that torch can run on a GPU, and return that GPU's name."""
     if not torch.cuda.is_available():
-        if not (present := cards.visible()):
+        present = cards.visible()
+        if not present:
             raise Lacking("torch sees no GPU")
         for_amd = "install a torch for ROCm 7 (pytorch.org), and run ./slowcase from its environment"
         raise Lacking(
@@ -58,27 +68,32 @@ def gpu() -> str:
 
 
 def nvidia_gpu() -> str:
-    found = gpu()
+    """Check that the GPU is NVIDIA's, and return its name."""
+    name = gpu()
     if torch.version.hip:
-        raise Lacking(f"this one is {found}")
-    return found
+        raise Lacking(f"this one is {name}")
+    return name
 
 
 def ampere() -> str:
-    found = gpu()
-    if not torch.version.hip and torch.cuda.get_device_capability() < (8, 0):
-        raise Lacking(f"this one is {found}")
-    return found
+    """Check that the GPU is AMD's, or NVIDIA's from Ampere on, and return its name."""
+    name = gpu()
+    if not torch.version.hip and torch.cuda.get_device_capability() < AMPERE:
+        raise Lacking(f"this one is {name}")
+    return name
 
 
 def bus() -> str:
+    """Check that the peak of the GPU's memory bus is known, and return it."""
     gpu()
-    if not (peak := machine.this_machine().peak_gbs):
+    peak = machine.this_machine().peak_gbs
+    if not peak:
         raise Lacking("this GPU gives no memory clock that we can trust")
     return f"{peak:,.0f} GB/s"
 
 
 def tracing() -> str:
+    """Check that torch's profiler sees the GPU's kernels."""
     gpu()
     cure = "leave any other profiler, such as nsys (a virtual or confidential GPU cannot be traced)"
     try:
@@ -90,6 +105,7 @@ def tracing() -> str:
 
 
 def cupy() -> str:
+    """Check that CuPy can be imported and that a kernel compiles, and return CuPy's version."""
     gpu()
     cure = install_extra()
     if torch.version.hip:
@@ -108,35 +124,44 @@ def cupy() -> str:
 
 
 def c_compiler(name: str = "cc", source: str = "int main;") -> str:
-    if not (path := shutil.which(name)):
+    """Check that the C compiler of this name accepts the source, and return its path."""
+    path = shutil.which(name)
+    if not path:
         raise Lacking("there is no C compiler", "apt install gcc")
     headers = sysconfig.get_path("include", "posix_prefix")
     command = [path, "-fsyntax-only", f"-I{headers}", "-xc", "-"]
-    if (done := subprocess.run(command, input=source, capture_output=True, text=True)).returncode:
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    if done.returncode:
         cure = "apt install python3-dev" if "Python.h" in done.stderr else "apt install --reinstall gcc"
         raise Lacking(f"{name} fails: {complaint(done.stderr)}", cure)
     return path
 
 
 def complaint(text: str) -> str:
+    """Return the line of a compiler's output that best says what went wrong."""
     lines = text.strip().splitlines() or ["it says nothing"]
-    return next((line for line in lines if re.search("error|fatal", line)), lines[0])[:200]
+    return next((line for line in lines if re.search("error|fatal", line)), lines[0])[:MAX_COMPLAINT_LENGTH]
 
 
 def _launch_with(package: Any) -> None:
+    """Check that Triton, which is `package`, can launch an empty kernel."""
+
     def empty(x):  # type: ignore[no-untyped-def]  # Triton reads annotations
         pass
 
     try:
         package.jit(empty)[(1,)](torch.empty(1, device="cuda"))
     except Exception as error:  # from its compilers, or from the driver
-        is_blackwell = not torch.version.hip and torch.cuda.get_device_capability() >= (10, 0)
+        is_blackwell = not torch.version.hip and torch.cuda.get_device_capability() >= BLACKWELL
         cure = "update the driver to 580 or newer" if is_blackwell else ""
         raise Lacking(f"it cannot launch a kernel ({first_line(error)})", cure) from None
 
 
 def triton() -> str:
-    """Triton builds its launcher from C on first use, and torch.compile uses Triton."""
+    """Check that Triton works, and return its version. torch.compile needs it too.
+
+    Triton builds its launcher from C on first use, so it needs a compiler and Python's headers.
+    """
     try:
         package = import_module("triton")
     except ImportError as error:
@@ -160,8 +185,9 @@ NEEDS: dict[str, tuple[Callable[[], str], str]] = {
 
 
 def first_unmet(needs: Iterable[str]) -> str | None:
-    """Such as "a GPU to run live; torch sees no GPU"."""
-    for name in (names := list(needs)):
+    """Describe the first need that is not met, as in "a GPU to run live; torch sees no GPU", if any is."""
+    names = list(needs)
+    for name in names:
         if name not in NEEDS:
             raise unknown("need", name, NEEDS)
     for check, what in (NEEDS[name] for name in names):

@@ -17,13 +17,16 @@ PREFIX = "measured-"
 
 
 def count() -> int:
-    """How many measurements earlier processes have left for this one."""
+    """Return how many measurements earlier processes have left for this one."""
     request = protocol.request()
     return len(list(Path(request.saved).glob(f"{PREFIX}*.json"))) if request else 0
 
 
 def _gpu_fault() -> str | None:
-    """After an illegal access or a failed assertion, every CUDA call fails until the process ends."""
+    """Return the error that has left the GPU unusable, if there is one.
+
+    After an illegal access or a failed assertion, every CUDA call fails until the process ends.
+    """
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -33,8 +36,13 @@ def _gpu_fault() -> str | None:
 
 
 def measure_once(what: str, identity: Any, measure: Callable[[], Any]) -> Any:
-    """`measure()`, which gives JSON, or else what an earlier process saved for it."""
-    run, request = protocol.folder(), protocol.request()
+    """Return what an earlier process saved for this measurement, or else call `measure` and save that.
+
+    `what` names the measurement in messages, and with `identity` tells it from the others. `measure` must
+    return what JSON can hold. If it leaves the GPU unusable, this process ends.
+    """
+    run = protocol.folder()
+    request = protocol.request()
     if not run or not request:
         return measure()
     key = digest([what, identity])

@@ -21,7 +21,12 @@ from slowcase.lab import protocol
 from slowcase.racing import progress
 from slowcase.results.ratios import Speedup
 
-CLAIM_COLOURS = {True: "#2da44e", False: "#e5534b", None: "#8c959f"}  # for light and dark themes alike
+
+def _claim_colour(holds: bool | None) -> str:
+    """Return grey, green or red, in shades that suit light and dark themes alike."""
+    if holds is None:
+        return "#8c959f"
+    return "#2da44e" if holds else "#e5534b"
 
 
 def _show(html: str, text: str, **more: str) -> None:
@@ -29,6 +34,7 @@ def _show(html: str, text: str, **more: str) -> None:
 
 
 def provenance(text: str, versions: Mapping[str, str], warn: bool) -> None:
+    """Show where a page's numbers come from, with the versions. The text's first sentence is bold."""
     listed = ", ".join(f"{name} {version}" for name, version in versions.items())
     kind = "provenance warning" if warn else "provenance"
     first, stop, rest = map(escape, text.partition(". "))
@@ -36,7 +42,7 @@ def provenance(text: str, versions: Mapping[str, str], warn: bool) -> None:
 
 
 def _only_counts(index: pd.Index) -> bool:
-    """Whether it numbers the rows, as in a new table or in several that were joined."""
+    """Say whether the index only numbers the rows, as in a new table or in several that were joined."""
     counts = index.dtype.kind == "i" and (index.has_duplicates or list(index) == list(range(len(index))))
     return counts and not any(index.names)
 
@@ -47,9 +53,11 @@ def _table(frame: pd.DataFrame, digits: int, folded: str | None) -> None:
 
     frame = pd.DataFrame(frame)
     flat = frame if _only_counts(frame.index) else frame.reset_index(allow_duplicates=True)
-    flat = flat.set_axis(
-        [", ".join(filter(None, map(str, c))) if isinstance(c, tuple) else c for c in flat.columns], axis=1
-    )
+    titles = [
+        ", ".join(filter(None, map(str, column))) if isinstance(column, tuple) else column
+        for column in flat.columns
+    ]
+    flat = flat.set_axis(titles, axis=1)
     html = flat.to_html(index=False, border=0, na_rep="", float_format=number)
     if folded:
         html = f"<details><summary>{escape(folded)}</summary>{html}</details>"
@@ -61,7 +69,7 @@ def _table(frame: pd.DataFrame, digits: int, folded: str | None) -> None:
 
 
 class Display:
-    """The half of a Lab that shows."""
+    """The half of a Lab that shows things in the notebook."""
 
     @property
     def _caption(self) -> str:
@@ -70,20 +78,24 @@ class Display:
     def claim(self, text: str, condition: object, *, when: object = True) -> None:
         """Show whether a conclusion holds on this run. With None, or `when` false, it does not apply."""
         if callable(condition) or isinstance(condition, str | Speedup):
-            advice = " Test the end of its interval, as in `.low > 1`." * isinstance(condition, Speedup)
+            advice = ""
+            if isinstance(condition, Speedup):
+                advice = " Test the end of its interval, as in `.low > 1`."
             raise UsageError(
                 f"The claim {text!r} needs true, false or None, not a {type(condition).__name__}.{advice}"
             )
         is_nan = isinstance(condition, float) and math.isnan(condition)
-        holds = bool(condition) and not is_nan if when and condition is not None else None
+        holds = None
+        if when and condition is not None:
+            holds = bool(condition) and not is_nan
         verdict = markup.VERDICTS[holds]
-        look = f"border-left: 4px solid {CLAIM_COLOURS[holds]}; padding-left: 0.7rem"
+        look = f"border-left: 4px solid {_claim_colour(holds)}; padding-left: 0.7rem"
         opening = f'<p id="{markup.claim_anchor(text)}" class="claim {holds}" style="{look}">'
         _show(f"{opening}<strong>{verdict}:</strong> {escape(text)}</p>", f"{verdict}: {text}")
         protocol.tell(claims={text: holds})
 
     def finding(self, *, cause: str, fix: str, report: str = "") -> None:
-        """A sentence of Markdown for each, which the index shows in place of the answer's prose."""
+        """State the finding in a sentence of Markdown for each part. The index shows it as the answer."""
         parts = {"report": report, "cause": cause, "fix": fix}
         protocol.tell(finding={part: " ".join(text.split()) for part, text in parts.items() if text})
 
@@ -100,7 +112,8 @@ class Display:
             return
         import ipywidgets
 
-        arguments, sliders = inspect.signature(show).parameters, {}
+        arguments = inspect.signature(show).parameters
+        sliders = {}
         for name, values in choices.items():
             start = arguments[name].default
             sliders[name] = ipywidgets.SelectionSlider(
@@ -135,16 +148,18 @@ class Display:
         _show(plots.image(drawn, alt, caption or self._caption), alt)
 
     def code(self, text: str, language: str = "text") -> None:
+        """Show text as code, highlighted for its language."""
         _show(markup.code(text, language), text)
 
     def excerpt(self, source: str, name: str) -> None:
         """Show the lines of a source file between the comments `begin: NAME` and `end: NAME`."""
-        if (path := fingerprints.locate(source, Path.cwd())) is None:
+        path = fingerprints.locate(source, Path.cwd())
+        if path is None:
             raise UsageError(f"There is no source file {source!r}.")
         marker = re.escape(name)
-        found = re.search(rf"begin: {marker}\n(.*?)\n[^\n]*end: {marker}\n", path.read_text(), re.DOTALL)
-        if not found:
+        between = re.search(rf"begin: {marker}\n(.*?)\n[^\n]*end: {marker}\n", path.read_text(), re.DOTALL)
+        if not between:
             raise UsageError(f"{path.name} has no lines between 'begin: {name}' and 'end: {name}'.")
-        lines = re.sub(r"(?m)^#pragma unroll.*\n", "", found[1])
+        lines = re.sub(r"(?m)^#pragma unroll.*\n", "", between[1])
         margin = min(re.findall(r"(?m)^ *(?=[^#\s])", lines), default="")  # a directive sets none
         self.code(re.sub(f"(?m)^{margin}", "", lines), "python" if path.suffix == ".py" else "cuda")

@@ -18,9 +18,11 @@ from slowcase.lab.abilities import EMPTY_KERNEL, Lacking
 from slowcase.racing import ncu
 
 WIDTH = 120
+OLDEST_NVCC = (12, 9)
 
 
 def _counters() -> str:
+    """Check that ncu can read the GPU's counters."""
     abilities.nvidia_gpu()
     if not shutil.which("ncu"):
         raise Lacking("ncu is not on PATH", "conda install -c conda-forge nsight-compute")
@@ -33,6 +35,7 @@ def _counters() -> str:
 
 
 def _injection() -> str:
+    """Check that the library which traces another program can be built."""
     abilities.nvidia_gpu()
     try:
         injection.library()
@@ -44,10 +47,14 @@ def _injection() -> str:
 
 
 def _launcher() -> str:
-    """In a process of its own, since the workbench does not import the kernels. It may have to be built."""
+    """Check that the kernels' native launcher loads, which may mean building it.
+
+    That is done in a process of its own, since the workbench does not import the kernels.
+    """
     abilities.nvidia_gpu()
     script = "from slowcase_kernels.common import native; native.launcher()"
-    if (done := subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)).returncode:
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2].rpartition("cannot be used: ")[2].rstrip(".")
         raise Lacking(cause, "apt install g++ python3-dev")
     return "it is built"
@@ -55,7 +62,8 @@ def _launcher() -> str:
 
 def _nvcc() -> str:
     cure = "conda install -c conda-forge cuda-nvcc, or set CUDA_HOME"
-    if not (path := nvidia.find_nvcc()):
+    path = nvidia.find_nvcc()
+    if not path:
         raise Lacking("it is not on PATH or in CUDA_HOME", cure)
     done = subprocess.run([path, "-E", "-x", "cu", os.devnull], capture_output=True, text=True)
     if done.returncode:
@@ -65,12 +73,13 @@ def _nvcc() -> str:
         )
     banner = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
     major, minor = map(int, re.findall(r"release (\d+)\.(\d+)", banner)[0])
-    if (major, minor) < (12, 9):
-        raise Lacking(f"version {major}.{minor} is older than 12.9", cure)
+    if (major, minor) < OLDEST_NVCC:
+        raise Lacking(f"version {major}.{minor} is older than {OLDEST_NVCC[0]}.{OLDEST_NVCC[1]}", cure)
     return f"nvcc {major}.{minor}"
 
 
 def _disassembly() -> str:
+    """Check that a kernel can be compiled for NVIDIA, and that its machine code can be read back."""
     arch = machine.this_machine().arch or ""
     target = arch if arch.startswith("sm") else "sm_90"
     cure = "" if torch.version.hip else abilities.install_extra()
@@ -91,12 +100,13 @@ def _clang() -> str:
 
 
 def _slurm() -> str:
-    if not (path := shutil.which("sbatch")):
+    path = shutil.which("sbatch")
+    if not path:
         raise Lacking("sbatch is not on PATH", "run on a cluster's login node")
     return path
 
 
-# Each with what happens without it.
+# Each ability's check, and what happens without that ability.
 ON_THE_GPU = {
     "Ampere or newer": (abilities.ampere, "the casebook replays, but for the plasma"),
     "bus peak": (abilities.bus, "thrust_transform replays"),
@@ -107,7 +117,7 @@ ON_THE_GPU = {
     "native launcher": (_launcher, "our kernels cost the host more, and patch() changes nothing"),
 }
 TOOLS = {
-    "Triton": (abilities.triton, "torch.compile is skipped on a GPU, and the notebooks on products replay"),
+    "Triton": (abilities.triton, "torch.compile is skipped on a GPU, and the notebooks on matmuls replay"),
     "C compiler": (abilities.c_compiler, "two of the plasma's rungs are skipped"),
     "nvcc": (_nvcc, "Thrust and CUB are skipped"),
     "SASS": (_disassembly, "NVIDIA's machine code is not shown"),
@@ -117,12 +127,17 @@ TOOLS = {
 
 
 def _report(name: str, check: Callable[[], str], loss: str) -> bool:
+    """Run one check, print its outcome, and say whether it passed."""
+    works = False
     try:
-        lines, works = [check()], True
+        lines = [check()]
+        works = True
     except Lacking as lack:
-        lines, works = [f"{lack}; {loss}", *([f"to mend: {lack.cure}"] if lack.cure else [])], False
+        lines = [f"{lack}; {loss}"]
+        if lack.cure:
+            lines.append(f"to mend: {lack.cure}")
     except Exception as error:  # a broken tool must not hide the others
-        lines, works = [f"the check failed with {first_line(error)}"], False
+        lines = [f"the check failed with {first_line(error)}"]
     head = f"{'yes' if works else 'no':<5}{name:<17}"
     for line in lines:
         print(textwrap.fill(line, WIDTH, initial_indent=head, subsequent_indent=" " * len(head)), flush=True)
@@ -131,9 +146,11 @@ def _report(name: str, check: Callable[[], str], loss: str) -> bool:
 
 
 def doctor() -> int:
+    """Print the versions and the outcome of each check. The exit status that it returns is always 0."""
     versions = machine.this_cpu().versions | {"torch": torch.__version__}
     print(", ".join(f"{name} {version}" for name, version in versions.items()), end="\n\n")
     has_gpu = _report("GPU", abilities.gpu, "notebooks replay, and only the CPU can be raced")
-    for name, (check, loss) in (ON_THE_GPU | TOOLS if has_gpu else TOOLS).items():
+    checks = (ON_THE_GPU | TOOLS) if has_gpu else TOOLS
+    for name, (check, loss) in checks.items():
         _report(name, check, loss)
     return 0

@@ -14,6 +14,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def load_ipython_extension(shell: Any) -> None:
+    """Make the kernel end with the command, note the files that it uses, and shut down promptly."""
     if sys.platform == "linux":  # or a hung kernel would keep its GPU after a kill -9 of the command
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     sys.meta_path.insert(0, used_files.ImportClock)

@@ -10,18 +10,20 @@ from typing import Any
 from slowcase.files import read_json
 
 FOLDER_VARIABLE = "SLOWCASE_RUN"
-REQUEST, JOURNAL, IN_PROGRESS = "request.json", "journal.jsonl", "in-progress.json"
+REQUEST = "request.json"
+JOURNAL = "journal.jsonl"
+IN_PROGRESS = "in-progress.json"
 Times = dict[str, dict[str, float | None]]  # case: contender: µs, or None if it has no time
 BUSY = "other processes were using the GPU, so the times may be off"
 
 
 @dataclass
 class Request:
-    """From the command to the notebook."""
+    """What the command tells the notebook."""
 
     notebook: str
     saved: str  # the folder that holds each finished measurement
-    began: str  # when the first process did, if this one goes on from it
+    began: str  # when the first process began, if this one goes on from it
     lost: dict[str, str] = field(default_factory=dict)  # measurements that ended an earlier process, and how
     parameters: dict[str, Any] = field(default_factory=dict)  # all of the run's
     needs_gpu: bool = False
@@ -31,7 +33,7 @@ class Request:
 
 @dataclass
 class Journal:
-    """From the notebook's labs to the command."""
+    """What the notebook's labs tell the command."""
 
     provenance: str = ""
     label: str | None = None  # of the recording that is replayed
@@ -57,12 +59,15 @@ class InProgress:
 
 
 def folder() -> Path | None:
-    """None unless the command started this process."""
-    return Path(named) if (named := os.environ.get(FOLDER_VARIABLE)) else None
+    """Return the folder that is shared with the command, or None unless the command started this process."""
+    named = os.environ.get(FOLDER_VARIABLE)
+    return Path(named) if named else None
 
 
 def request() -> Request | None:
-    given = read_json(run / REQUEST) if (run := folder()) else None
+    """Return the command's request, or None unless the command started this process."""
+    run = folder()
+    given = read_json(run / REQUEST) if run else None
     return Request(**given) if given else None
 
 
@@ -74,11 +79,10 @@ def tell(**news: Any) -> None:
 
 
 def read_journal(run: Path) -> Journal:
+    """Return all that a notebook has told, from the folder that it shared with the command."""
     told = vars(Journal())
-    with (
-        suppress(FileNotFoundError, ValueError),
-        (run / JOURNAL).open() as file,
-    ):  # a kill can cut a line short
+    # A kill can cut a line short.
+    with suppress(FileNotFoundError, ValueError), (run / JOURNAL).open() as file:
         for line in file:
             for key, news in json.loads(line).items():
                 if isinstance(news, list):

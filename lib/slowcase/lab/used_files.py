@@ -25,43 +25,42 @@ _imported_at: dict[str, float] = {}
 
 
 class ImportClock:
-    """For sys.meta_path. It finds nothing, and notes when each module was asked for."""
+    """A finder for sys.meta_path that finds nothing, and notes when each module was asked for."""
 
     @staticmethod
     def find_spec(name: str, *_: object, **__: object) -> None:
+        """Note the time, and leave the module to the other finders."""
         _imported_at[name] = time.time()
 
 
 @cache
 def device_code_in(folder: Path) -> list[Path]:
+    """Return the files of device code in a folder, as they were when this was first asked."""
     return [path for path in folder.glob("*") if path.suffix in DEVICE_CODE]
 
 
 @cache
 def _holds_packages(folder: Path) -> bool:
-    """As after `pip install --target`."""
+    """Say whether packages are installed in this folder, as after `pip install --target`."""
     return str(folder) in sys.path and folder != Path.cwd() and any(folder.glob("*.dist-info"))
 
 
 def _newly_imported() -> Iterable[tuple[Path, bool]]:
-    """Each file, and whether it has been edited since."""
+    """Yield each of the user's files that is newly in use, and whether it was edited after its import."""
     for name in sys.modules.copy().keys() - _seen:
         _seen.add(name)
         # Through __dict__, since a lazy module answers any attribute by importing.
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
         if not isinstance(file, str) or file.startswith(_STANDARD_LIBRARY) or _NOT_THE_USERS.search(file):
             continue
-        if (
-            (path := Path(file)).is_absolute()
-            and path.is_file()
-            and not any(map(_holds_packages, path.parents))
-        ):
+        path = Path(file)
+        if path.is_absolute() and path.is_file() and not any(map(_holds_packages, path.parents)):
             yield path, _imported_at.get(name, math.inf) < path.stat().st_mtime <= time.time()
             yield from ((beside, False) for beside in device_code_in(path.parent))
 
 
 def update(more: Iterable[Path] = ()) -> None:
-    """A file or folder counts as it was when first used."""
+    """Note the files that have come into use, and `more`. Each counts as it was when first used."""
     if request := protocol.request():
         record = Path(request.saved) / USED
         known = read_json(record) or {}
@@ -75,14 +74,14 @@ def update(more: Iterable[Path] = ()) -> None:
 
 
 def listed(saved: Path) -> dict[Path, bool]:
-    """Each file, and whether it differs now."""
+    """Return each file that was used, and whether it differs now."""
     return {
         Path(path): digest_path(Path(path)) != then for path, then in (read_json(saved / USED) or {}).items()
     }
 
 
 def changed(saved: Path) -> list[str] | None:
-    """The names of the files that differ now. None if the record itself is missing."""
+    """Return the names of the files that differ now, or None if the record itself is missing."""
     if read_json(saved / USED) is None:
         return None
     return sorted(path.name for path, differs in listed(saved).items() if differs)

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+LEAST_LIKENESS = 0.5  # by difflib's measure, for a known name to be suggested
+
 
 class UsageError(ValueError):
-    """Bad input. The command prints the message without a traceback."""
+    """An error in the user's input. The command prints the message without a traceback."""
 
     def _render_traceback_(self) -> list[str]:
-        """What IPython shows in place of one."""
+        """Return the lines that IPython shows in place of a traceback."""
         return [f"{type(self).__name__}: {self}"]
 
 
@@ -29,15 +31,18 @@ class TraceLost(RuntimeError):
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """Return the error for a name that is not among those `known`, with the nearest as a hint."""
     choices = list(known)
-    nearest = get_close_matches(name, choices, n=1, cutoff=0.5)
+    nearest = get_close_matches(name, choices, n=1, cutoff=LEAST_LIKENESS)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return UsageError(f"There is no {kind} {name!r}.{hint} Known: {', '.join(choices) or 'none'}.")
 
 
 def counted(count: int, noun: str) -> str:
+    """Return the count with its noun, as in "1 kernel" or "2,000 kernels"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def first_line(error: BaseException) -> str:
+    """Return the error's type and the first line of its message."""
     return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])

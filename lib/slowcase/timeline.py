@@ -1,4 +1,4 @@
-"""Where the time goes in work that is too long, or keeps too much state, to be raced."""
+"""Show where the time goes in work that is too long, or keeps too much state, to be raced."""
 
 import statistics
 import warnings
@@ -14,7 +14,7 @@ from slowcase.timing import Call
 
 
 class Timeline(TypedDict):
-    """In microseconds, by the name of each kernel, copy or fill."""
+    """One call's times in microseconds, by the name of each kernel, copy or fill."""
 
     busy: dict[str, float]
     idle_before: dict[str, float]  # the tracer slows the host, so short gaps read long
@@ -22,14 +22,17 @@ class Timeline(TypedDict):
 
 
 def wall_us(call: Call, repeats: int = 5) -> float:
-    """The median time until the GPU has finished, after one call to warm up."""
+    """Return the median time until the GPU has finished, after one call to warm up."""
     clock = timing.GpuClock(Device("warm"))
     walls = [clock.wall(call, reset=lambda: None).end_to_end for _ in range(1 + repeats)]
     return statistics.median(walls[1:]) / 1e3
 
 
 def trace(call: Call) -> Timeline:
-    """One call's activities on one stream, from the GPU's own record. With no record, only its wall time."""
+    """Return the time line of one call's activities on one stream, from the GPU's own record.
+
+    If there is no record, it holds only the call's wall time.
+    """
     walls: list[int] = []
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""The one stopwatch: how a single call is timed. docs/measuring.md gives the reasons."""
+"""The stopwatch of races: how a single call is timed. docs/measuring.md gives the reasons."""
 
 import statistics
 import time
@@ -13,11 +13,15 @@ from slowcase.model.trace import Activity, Trace, busy_time, short_name
 
 Call = Callable[[], object]
 HOLD_MARGIN_NS = 150_000
+HOLD_HOST_TIMES = 2  # a first hold lasts this many times the call's time on the host, plus the margin
+HOLD_GROWTH = 3  # each further hold is this many times as long as the last
 HOLD_ATTEMPTS = 3
 LONG_HOLD_NS = 200_000_000  # no hiccup of the host's outlasts it
 LONG_QUEUE = 500  # launches; the GPU's queue takes about a thousand, or fewer with large arguments
 CLOCK_SLACK_NS = 1000
-TRACING_SLOWDOWN = 1.003
+TRACING_SLOWDOWN = 1.003  # the least ratio of traced to untraced time that counts as slowed
+
+# Why a call could not be timed behind a held stream.
 WAITS = "it makes the host wait for the GPU"
 LOOSE_STREAM = "it uses a stream that does not wait for the current one"
 FULL_QUEUE = "it has more launches than the GPU's queue holds"
@@ -25,11 +29,15 @@ NOT_QUEUED = "its work could not be queued ahead of the GPU"
 
 
 class Wall(NamedTuple):
+    """The nanoseconds until a call returned, and until the device had finished its work."""
+
     host: int
     end_to_end: int
 
 
 class GpuTime(NamedTuple):
+    """One call's time on the GPU, with the timer that read it and how often each kernel ran."""
+
     time: int  # nanoseconds, like every time in this module
     timer: str
     kernels: dict[str, int]
@@ -37,20 +45,22 @@ class GpuTime(NamedTuple):
 
 
 class Clock:
-    """Times calls on the CPU, and is the base of the GPU's clocks."""
+    """A clock for calls on the CPU, and the base of the GPU's clocks."""
 
     cache = "warm"
 
     def synchronize(self) -> None:
-        pass
+        """Wait until the device has finished its work. The CPU always has."""
 
     def flush(self) -> None:
-        pass
+        """Empty the device's cache, if calls are to start cold. The CPU's is left alone."""
 
     def is_throttled(self) -> bool:
+        """Say whether the device is being slowed down just now."""
         return False
 
     def wall(self, call: Call, reset: Call) -> Wall:
+        """Time one call by the host's clock, after `reset` has put its state back."""
         reset()
         self.flush()
         self.synchronize()
@@ -64,24 +74,35 @@ class Clock:
 
 
 class WallClock(Clock):
-    """Waits for the GPU, if one is in use, and leaves its caches alone."""
+    """A clock that waits for the GPU, if one is in use, and leaves its caches alone."""
 
     def synchronize(self) -> None:
+        """Wait for the GPU, if one is in use."""
         tracer.synchronize()
 
 
 class GpuClock(Clock):
+    """The base of the clocks that read the GPU's own time.
+
+    The stream is held while the host queues a call's work, so that the GPU then runs that work without
+    waiting for the host.
+    """
+
     def __init__(self, device: Device) -> None:
-        self.device, self.cache = device, device.cache
-        self.not_held: dict[Call, str] = {}  # with the reason
+        self.device = device
+        self.cache = device.cache
+        self.not_held: dict[Call, str] = {}  # the calls that cannot be held, each with the reason
 
     def synchronize(self) -> None:
+        """Wait until the GPU has finished its work."""
         self.device.synchronize()
 
     def flush(self) -> None:
+        """Empty the GPU's L2 cache, if calls are to start cold."""
         self.device.flush()
 
     def is_throttled(self) -> bool:
+        """Say whether the GPU is being slowed down just now."""
         return self.device.is_throttled()
 
     def read(self, calls: Sequence[Call], host_ns: dict[Call, float], reset: Call) -> list[GpuTime]:
@@ -89,13 +110,13 @@ class GpuClock(Clock):
         raise NotImplementedError
 
     def _hold(self, call: Call, host_ns: float, reset: Call, run: Call) -> int:
-        """Do `run` behind a held stream, again if the hold ran out; return the number of tries."""
+        """Do `run` behind a held stream, again if the hold ran out, and return the number of tries."""
         for attempt in range(HOLD_ATTEMPTS):
             reset()
             self.flush()
             self.synchronize()
             given_up = call in self.not_held
-            length = 0 if given_up else (2 * host_ns + HOLD_MARGIN_NS) * 3**attempt
+            length = 0 if given_up else (HOLD_HOST_TIMES * host_ns + HOLD_MARGIN_NS) * HOLD_GROWTH**attempt
             is_over = self.device.hold(length)
             result = run()
             held = not is_over()
@@ -110,6 +131,7 @@ class GpuClock(Clock):
         return attempt + 1 + self._hold(call, host_ns, reset, run)
 
     def _between_events(self, call: Call, host_ns: float, reset: Call) -> int:
+        """Return the time between an event before the call and one after it, or 0 if none is positive."""
         start, stop = self.device.event(), self.device.event()
 
         def bracketed() -> object:
@@ -120,20 +142,25 @@ class GpuClock(Clock):
 
         for _ in range(HOLD_ATTEMPTS):
             self._hold(call, host_ns, reset, bracketed)
-            if (elapsed := round(start.elapsed_time(stop) * 1e6)) > 0:  # ROCm can give a negative one
+            elapsed = round(start.elapsed_time(stop) * 1e6)
+            if elapsed > 0:  # ROCm can give a negative one
                 return int(elapsed)
         return 0
 
 
 class EventClock(GpuClock):
-    """Two events round the call. It reads a few microseconds high, and sees only the current stream."""
+    """A clock that puts two events round the call.
+
+    It reads a few microseconds high, and sees only the current stream.
+    """
 
     def read(self, calls: Sequence[Call], host_ns: dict[Call, float], reset: Call) -> list[GpuTime]:
+        """Time each call between two events, in order."""
         return [GpuTime(self._between_events(call, host_ns[call], reset), "events", {}) for call in calls]
 
 
 class TraceClock(GpuClock):
-    """First to last activity of the call, in the record that CUPTI or roctracer keeps.
+    """A clock that reads from a call's first activity to its last, in CUPTI's or roctracer's record.
 
     CUPTI adds instructions to every block, which slows kernels with very many short ones. Events can
     only read high, so a call that reads lower by events was slowed, and takes their time instead.
@@ -144,6 +171,7 @@ class TraceClock(GpuClock):
         self._slowed: dict[Call, bool] = {}
 
     def read(self, calls: Sequence[Call], host_ns: dict[Call, float], reset: Call) -> list[GpuTime]:
+        """Time each call from one trace, or by events if tracing slows its kernels."""
         stream, works = self._trace_calls(calls, host_ns, reset)
         for call, work in zip(calls, works, strict=True):
             if call in self.not_held or any(activity.stream != stream for activity in work):
@@ -166,7 +194,7 @@ class TraceClock(GpuClock):
     def _trace_calls(
         self, calls: Sequence[Call], host_ns: dict[Call, float], reset: Call
     ) -> tuple[int, list[list[Activity]]]:
-        """The current stream's number in the trace, and each call's activities."""
+        """Trace the calls, and return the current stream's number and each call's activities."""
         tries: list[int] = []
 
         def run_all() -> None:
@@ -176,10 +204,12 @@ class TraceClock(GpuClock):
 
         trace = self.device.trace(run_all)
         groups = iter(split_trace(trace.activities, sum(tries)))
-        works, escaped = [], {}
+        works = []
+        escaped = {}
         for call, count in zip(calls, tries, strict=True):
-            hold, work, marker = [next(groups) for _ in range(count)][-1]
-            if call not in self.not_held and any(a.start < hold.end - CLOCK_SLACK_NS for a in work):
+            hold, work, marker = [next(groups) for _ in range(count)][-1]  # only the last try counts
+            released = hold.end - CLOCK_SLACK_NS
+            if call not in self.not_held and any(activity.start < released for activity in work):
                 escaped[call] = LOOSE_STREAM
             if self.not_held.get(call) == NOT_QUEUED:
                 self.not_held[call] = why_not_held(trace.between(hold, marker))
@@ -191,34 +221,47 @@ class TraceClock(GpuClock):
 
 
 def why_not_held(call: Trace) -> str:
+    """Return the reason why a call outlasted its hold, from the call's part of the trace."""
     if sum(api_call.waits for api_call in call.calls) > 1:  # the last is the stopwatch's own
         return WAITS
     return FULL_QUEUE if len(call.activities) > LONG_QUEUE else NOT_QUEUED
 
 
 def is_slowed_by_tracing(pairs: Sequence[tuple[int, int]]) -> bool:
-    """From one call's times with the trace and with events: lower by events every time, and not by a hair."""
+    """Say whether a call read lower by events every time, and not by a hair.
+
+    Each pair is the call's time by the trace, and then by events.
+    """
     traced, untraced = zip(*pairs, strict=True)
     clearly = statistics.median(traced) > TRACING_SLOWDOWN * statistics.median(untraced)
-    return clearly and all(0 < second < first for first, second in pairs)
+    return clearly and all(0 < by_events < by_trace for by_trace, by_events in pairs)
 
 
 def split_trace(
     activities: Sequence[Activity], calls: int
 ) -> list[tuple[Activity, list[Activity], Activity]]:
-    """Each call's hold, work and end marker. Launch order, not time, assigns the work, on any stream."""
+    """Return each call's hold, work and end marker.
+
+    Launch order, not time, assigns the work, on any stream.
+    """
     ordered = sorted(activities)
-    markers = [i for i, a in enumerate(ordered) if (a.name, a.stream) == (ordered[0].name, ordered[0].stream)]
+    markers = [
+        index
+        for index, activity in enumerate(ordered)
+        if activity.name == ordered[0].name and activity.stream == ordered[0].stream
+    ]
     if len(markers) != 1 + 2 * calls:
         raise TraceLost(f"the trace has {len(markers)} of {1 + 2 * calls} markers")
     return [
-        (ordered[a], ordered[a + 1 : b], ordered[b])
-        for a, b in zip(markers[1::2], markers[2::2], strict=True)
+        (ordered[hold], ordered[hold + 1 : end], ordered[end])
+        for hold, end in zip(markers[1::2], markers[2::2], strict=True)
     ]
 
 
 def summarize(work: Sequence[Activity]) -> GpuTime:
-    span = max(a.end for a in work) - min(a.start for a in work) if work else 0
-    return GpuTime(
-        span, "trace", dict(Counter(short_name(activity.name) for activity in work)), busy_time(work)
-    )
+    """Return the time from the start of a call's first activity to the end of its last."""
+    span = 0
+    if work:
+        span = max(activity.end for activity in work) - min(activity.start for activity in work)
+    kernels = Counter(short_name(activity.name) for activity in work)
+    return GpuTime(span, "trace", dict(kernels), busy_time(work))

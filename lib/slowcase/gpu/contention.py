@@ -1,4 +1,4 @@
-"""How long this process has been kept waiting for a CPU core. A profile would blame that on its operators."""
+"""Measure how long this process waits for a CPU core. A profile would blame that on its operators."""
 
 import time
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ class Pauses:
 
 
 def _waits_by_thread() -> dict[str, int]:
-    """Read the scheduler's totals. Only Linux keeps them."""
+    """Return the nanoseconds that each thread has waited so far. Only Linux's scheduler counts them."""
     waits = {}
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError):  # the thread has ended

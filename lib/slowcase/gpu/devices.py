@@ -1,4 +1,4 @@
-"""Which GPUs this process works on. A model on `cuda:1` does not make that GPU the current one."""
+"""Find which GPUs this process works on. A model on `cuda:1` does not make that GPU the current one."""
 
 from contextlib import AbstractContextManager, nullcontext
 

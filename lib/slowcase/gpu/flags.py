@@ -1,4 +1,4 @@
-"""torch's global settings that a measurement or a remedy may change, saved and put back."""
+"""Save and put back those of torch's global settings that a measurement or a remedy may change."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ MATMUL_SETTINGS: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.m
 
 
 class Flags:
-    """The settings as they are when this is made."""
+    """A copy of the settings, taken when this object is made."""
 
     def __init__(self) -> None:
         try:

@@ -19,7 +19,7 @@ __all__ = ["SPIN_KERNEL", "OperatorWatcher", "has_compiler", "is_profiling", "py
 SPIN_KERNEL = "spin_kernel"
 # The attributes of these packages' modules mirror state in C++, which could not be put back with them.
 NATIVE_MODULES = ("torch.nn.parallel", "torch.distributed", "torch.jit", "torch._dynamo", "torch.fx")
-# Or torch 2.13's profiler prints a line at each start and stop, of which a race has hundreds.
+# Without this, torch 2.13's profiler prints a line at each start and stop, of which a race has hundreds.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
@@ -39,6 +39,7 @@ def distributions_validate() -> bool:
 
 
 def is_profiling() -> bool:
+    """Say whether torch's profiler is running."""
     return torch._C._autograd._profiler_enabled()
 
 
@@ -49,6 +50,7 @@ def mark(name: str) -> None:
 
 
 def schema(operator: Any) -> Any:
+    """Return the schema of an operator's overload, which holds its name and its arguments."""
     return operator._schema
 
 
@@ -101,23 +103,27 @@ def compilers_cache() -> Path:
 
 @contextmanager
 def fetching_batches_through(wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    """Of every DataLoader that has workers."""
-    kind, fetch = _MultiProcessingDataLoaderIter, _MultiProcessingDataLoaderIter.__next__
+    """Make every DataLoader that has workers fetch its batches through `wrapper`.
+
+    The wrapper is given a function that fetches one batch, and must return that batch.
+    """
+    kind = _MultiProcessingDataLoaderIter
+    fetch = kind.__next__
     with mock.patch.object(kind, "__next__", lambda batches: wrapper(lambda: fetch(batches))):
         yield
 
 
 def has_compiler() -> bool:
-    """Whether torch.compile has been imported, which takes seconds."""
+    """Say whether torch.compile has been imported, which takes seconds."""
     return "torch._dynamo" in sys.modules
 
 
 class OperatorWatcher(TorchDispatchMode):
-    """Is shown each of torch's operators that runs while it is `watching`. Compiled code runs eagerly."""
+    """A base class that is shown each of torch's operators that runs while it is `watching`."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import it
+        return False  # otherwise torch would import dynamo
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -125,9 +131,11 @@ class OperatorWatcher(TorchDispatchMode):
         return result
 
     def saw(self, operator: Any, arguments: Any, result: Any) -> None:
+        """Take note of an operator that has run. `arguments` is the pair of its args and kwargs."""
         raise NotImplementedError
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Watch the operators that run in the block. Compiled code runs eagerly meanwhile."""
         with torch.compiler.set_stance("force_eager") if has_compiler() else nullcontext(), self:
             yield

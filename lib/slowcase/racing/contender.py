@@ -12,6 +12,8 @@ from slowcase.racing.staging.stage import Player, Stage
 
 @dataclass(eq=False)
 class Contender:
+    """One of a race's functions, with the stage that it runs on and its entry in the result."""
+
     name: str
     player: Player
     stage: Stage
@@ -26,19 +28,21 @@ class Contender:
 
     @property
     def ok(self) -> bool:
+        """Whether it is still in the race."""
         return self.entry.status == "ok"
 
     def disqualify(self, status: Status, reason: str) -> None:
-        """The first reason stands, and any times are thrown away."""
+        """Take it out of the race. The first reason stands, and any times are thrown away."""
         if self.ok:
             self.entry = Entry(status, reason)
 
     def note(self, *notes: str) -> None:
+        """Add to its entry those of the notes that are new."""
         self.entry.notes = list(dict.fromkeys([*self.entry.notes, *notes]))
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """An exception inside is this contender's, and does not stop the others."""
+        """Disqualify this contender if the block raises, so that the others can go on."""
         try:
             yield
         except NotImplementedError as error:

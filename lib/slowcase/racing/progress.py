@@ -9,16 +9,21 @@ from tqdm import tqdm
 
 from slowcase.model.measurements import describe
 
+QUIET_SECONDS = 2  # before a terminal's bar appears, and between its updates
+
 
 def is_interactive() -> bool:
-    """Whether a person ran this cell. papermill has nobody to ask for input."""
+    """Say whether a person ran this cell. papermill has nobody to ask for input."""
     shell: Any = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return hasattr(shell, "kernel") and shell.kernel.get_parent()["content"].get("allow_stdin", False)
 
 
 def with_progress(cases: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield the cases, and show a progress bar in the notebook or on stderr meanwhile."""
     if not is_interactive():
-        yield from tqdm(cases, unit="case", delay=2, mininterval=2, leave=False, file=sys.stderr)
+        yield from tqdm(
+            cases, unit="case", delay=QUIET_SECONDS, mininterval=QUIET_SECONDS, leave=False, file=sys.stderr
+        )
         return
     from IPython.display import display
 

@@ -1,4 +1,4 @@
-"""Which calls are timed, in what order, and when to stop."""
+"""Decide which calls are timed, in what order, and when to stop."""
 
 import gc
 import random
@@ -14,14 +14,20 @@ from slowcase.timing import Call, Clock, EventClock, GpuClock, GpuTime, Wall
 
 MIN_ROUNDS = 6  # the fewest that give a 95% interval on a median
 MAX_ROUNDS = 768
-PRECISION = 0.005
-WARM_TOLERANCE = 0.03
+LEAST_ROUNDS_TO_STOP = 2 * MIN_ROUNDS  # before a narrow interval may end the sampling
+PRECISION = 0.005  # the half width of a ratio's interval at which sampling stops
+WARM_TOLERANCE = 0.03  # a contender that speeds up by more than this share is still warming up
+# A wait for the GPU of over this factor times the events' time, plus the slack, is for work that they missed.
+UNSEEN_WORK_FACTOR = 1.2
+UNSEEN_WORK_SLACK_NS = 30_000
 SLOWED = "tracing slowed its kernels, so it was timed with events"
 THROTTLED = "the GPU was throttled in all but a few rounds, so none was dropped"
 
 
 @dataclass
 class Round:
+    """One sample of every contender: by the host's clock and, on a GPU, by its own `readings`."""
+
     walls: dict[Contender, Wall]
     throttled: bool
     readings: dict[Contender, GpuTime] = field(default_factory=dict)
@@ -29,6 +35,7 @@ class Round:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
+    """Keep Python's garbage collector from running in the block."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -39,11 +46,16 @@ def collector_paused() -> Iterator[None]:
 
 
 class Sampler:
+    """A timer of contenders that calls each once a round, in a new random order every time."""
+
     def __init__(self, contenders: Sequence[Contender], clock: Clock, reset: Call) -> None:
-        self.contenders, self.clock, self.reset = contenders, clock, reset
+        self.contenders = contenders
+        self.clock = clock
+        self.reset = reset
         self._random = random.Random()  # our own, so that the user's seeded stream is left alone
 
     def _shuffled(self) -> list[Contender]:
+        """Return the contenders that are still in the race, in a random order."""
         running = [contender for contender in self.contenders if contender.ok]
         return self._random.sample(running, len(running))
 
@@ -58,23 +70,27 @@ class Sampler:
             for contender, wall in self._wall_round().items():
                 history[contender].append(wall.end_to_end)
             elapsed = time.perf_counter() - start
-            if elapsed >= most or (elapsed >= least and all(_settled(history[c]) for c in self._shuffled())):
+            if elapsed >= most:
+                return
+            if elapsed >= least and all(_settled(history[contender]) for contender in self._shuffled()):
                 return
 
     def _batch(self, count: int) -> list[Round]:
+        """Measure that many rounds."""
         rounds = [Round(self._wall_round(), self.clock.is_throttled()) for _ in range(count)]
         if not isinstance(self.clock, GpuClock):
             return rounds
         # The profiler slows the host, so the GPU's times come from calls of their own.
-        plan = [(one, contender) for one in rounds for contender in self._shuffled()]
+        plan = [(round_, contender) for round_ in rounds for contender in self._shuffled()]
         host_ns: dict[Call, float] = {
-            c: statistics.median(one.walls[c].host for one in rounds) for c in self._shuffled()
+            contender: statistics.median(round_.walls[contender].host for round_ in rounds)
+            for contender in self._shuffled()
         }
         readings = self.clock.read([contender for _, contender in plan], host_ns, self.reset)
         throttled_at_end = self.clock.is_throttled()
-        for (one, contender), reading in zip(plan, readings, strict=True):
-            one.readings[contender] = reading
-            one.throttled |= throttled_at_end
+        for (round_, contender), reading in zip(plan, readings, strict=True):
+            round_.readings[contender] = reading
+            round_.throttled |= throttled_at_end
             if not reading.time:
                 contender.disqualify(
                     "failed", "it ran nothing on the GPU (pass device='cpu' to time the host)"
@@ -82,25 +98,34 @@ class Sampler:
         return rounds
 
     def _not_held(self) -> dict[Contender, str]:
+        """Return the running contenders that cannot be timed behind a held stream, with the reasons."""
         reasons = self.clock.not_held if isinstance(self.clock, GpuClock) else {}
-        return {c: reasons[c] for c in self.contenders if c.ok and c in reasons}
+        return {
+            contender: reasons[contender]
+            for contender in self.contenders
+            if contender.ok and contender in reasons
+        }
 
     def _times(self, contender: Contender, rounds: Sequence[Round]) -> tuple[str, list[int]]:
-        """A timer's name and its times. If one contender's span takes in the host, nobody's span is used."""
+        """Return a timer's name, and the contender's time by it in each round.
+
+        If one contender's span takes in the host, nobody's span is used.
+        """
         if not isinstance(self.clock, GpuClock) or (self._not_held() and isinstance(self.clock, EventClock)):
-            return "wall", [one.walls[contender].end_to_end for one in rounds]
-        readings = [one.readings[contender] for one in rounds]
+            return "wall", [round_.walls[contender].end_to_end for round_ in rounds]
+        readings = [round_.readings[contender] for round_ in rounds]
         if self._not_held():
             return "busy", [reading.busy for reading in readings]
         return readings[-1].timer, [reading.time for reading in readings]
 
     def _is_precise(self, rounds: Sequence[Round]) -> bool:
-        if len(rounds) < 2 * MIN_ROUNDS:
+        """Say whether every contender's ratio to the first, or a lone one's time, is known to PRECISION."""
+        if len(rounds) < LEAST_ROUNDS_TO_STOP:
             return False
         running = [contender for contender in self.contenders if contender.ok]
         series = [self._times(contender, rounds)[1] for contender in running]
         if self._not_held():
-            series = [[one.walls[contender].end_to_end for one in rounds] for contender in running]
+            series = [[round_.walls[contender].end_to_end for round_ in rounds] for contender in running]
         baseline = series[0] if len(series) > 1 else [1] * len(rounds)
         # Width alone decides: stopping as soon as a gap looks real would invent gaps.
         return all(stats.paired_ratio(baseline, times).half_width <= PRECISION for times in series)
@@ -113,12 +138,14 @@ class Sampler:
         while count > 0 and self._shuffled():
             with collector_paused():
                 rounds += self._batch(count)
-            if not self._shuffled() or self._is_precise([one for one in rounds if not one.throttled]):
+            if not self._shuffled() or self._is_precise(
+                [round_ for round_ in rounds if not round_.throttled]
+            ):
                 break
             elapsed = time.perf_counter() - start
             affordable = int((budget - elapsed) / elapsed * len(rounds))
             count = min(len(rounds), MAX_ROUNDS - len(rounds), affordable if affordable > 1 else 0)
-        clean = [one for one in rounds if not one.throttled]
+        clean = [round_ for round_ in rounds if not round_.throttled]
         usable = len(clean) >= MIN_ROUNDS
         for contender in self._shuffled():
             self._enter(contender, clean if usable else rounds)
@@ -129,10 +156,11 @@ class Sampler:
         return len(rounds) - len(clean)
 
     def _enter(self, contender: Contender, rounds: Sequence[Round]) -> None:
+        """Write the contender's times in these rounds into its entry."""
         entry = contender.entry
         entry.timer, entry.time_ns = self._times(contender, rounds)
-        entry.host_ns = [one.walls[contender].host for one in rounds]
-        entry.end_to_end_ns = [one.walls[contender].end_to_end for one in rounds]
+        entry.host_ns = [round_.walls[contender].host for round_ in rounds]
+        entry.end_to_end_ns = [round_.walls[contender].end_to_end for round_ in rounds]
         if reading := rounds[-1].readings.get(contender):
             entry.kernels = reading.kernels
         # The two come from different calls, and tracing can only add: the wall clock is a bound.
@@ -140,6 +168,7 @@ class Sampler:
             entry.time_ns = list(map(min, entry.time_ns, entry.end_to_end_ns))
 
     def _cross_check(self, contender: Contender) -> None:
+        """Note what limits the contender's times, and disqualify it if events missed some of its work."""
         entry = contender.entry
         if reason := self._not_held().get(contender):
             entry.held = False
@@ -147,14 +176,16 @@ class Sampler:
         if entry.timer == "events" and not isinstance(self.clock, EventClock):
             contender.note(SLOWED)
         waited = min(total - host for total, host in zip(entry.end_to_end_ns, entry.host_ns, strict=True))
-        if isinstance(self.clock, EventClock) and waited > 1.2 * max(entry.time_ns) + 30_000:
+        longest_wait = UNSEEN_WORK_FACTOR * max(entry.time_ns) + UNSEEN_WORK_SLACK_NS
+        if isinstance(self.clock, EventClock) and waited > longest_wait:
             contender.disqualify("failed", "it works on another stream, which events cannot time")
 
 
 def _settled(times: Sequence[int]) -> bool:
-    """Whether the last quarter of the warm-up was no faster than the one before it."""
+    """Say whether the last quarter of the warm-up was no faster than the one before it."""
     if len(times) < 2:
         return False
     window = max(1, len(times) // 4)
-    recent, earlier = times[-window:], times[-2 * window : -window]
+    recent = times[-window:]
+    earlier = times[-2 * window : -window]
     return statistics.median(recent) >= (1 - WARM_TOLERANCE) * statistics.median(earlier)

@@ -1,4 +1,4 @@
-"""What, beside the code and the machine, can change a time: for `compare` to list."""
+"""Collect what, beside the code and the machine, can change a time, so that `compare` can list it."""
 
 import os
 import subprocess
@@ -22,10 +22,13 @@ VARIABLES = """
 """.split()  # noqa: SIM905
 NVIDIA_LIBRARIES = ("nvidia-cublas", "nvidia-cudnn", "nvidia-nccl")
 MODEL_LIBRARIES = ("transformers", "timm", "torchvision", "diffusers", "flash_attn", "xformers", "vllm")
+GIT_TIMEOUT_SECONDS = 5
 
 
 def _flags() -> dict[str, object]:
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    """Return those of torch's global settings that can change a time."""
+    cuda = torch.backends.cuda
+    cudnn = torch.backends.cudnn
     return {
         "matmul.fp32_precision": cuda.matmul.fp32_precision,
         "matmul.allow_fp16_reduced_precision_reduction": cuda.matmul.allow_fp16_reduced_precision_reduction,
@@ -48,6 +51,7 @@ def _flags() -> dict[str, object]:
 
 @cache
 def _version(library: str) -> str | None:
+    """Return the installed version of a library, whose package's name may end in a CUDA version."""
     for suffix in ("", "-cu13", "-cu12"):
         with suppress(metadata.PackageNotFoundError):
             return metadata.version(library + suffix)
@@ -55,17 +59,19 @@ def _version(library: str) -> str | None:
 
 
 def _commit() -> str | None:
-    """Of the repository that the current folder is in."""
+    """Return the commit of the repository that the current folder is in, or None."""
     with suppress(OSError, subprocess.SubprocessError):
         command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--exclude=*"]
-        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
+        git = subprocess.run(command, capture_output=True, text=True, timeout=GIT_TIMEOUT_SECONDS, check=True)
+        return git.stdout.strip()
     return None
 
 
 def current() -> dict[str, str]:
+    """Return torch's flags, libraries' versions, environment variables and the commit, as they are now."""
     libraries = [*NVIDIA_LIBRARIES, *(name for name in MODEL_LIBRARIES if name in sys.modules)]
-    found = {f"torch {name}": value for name, value in _flags().items()}
-    found |= {library: _version(library) for library in libraries}
-    found |= {name: os.environ.get(name) for name in VARIABLES}
-    found["git commit"] = _commit()
-    return {name: without_paths(str(value)) for name, value in found.items() if value is not None}
+    settings = {f"torch {name}": value for name, value in _flags().items()}
+    settings |= {library: _version(library) for library in libraries}
+    settings |= {name: os.environ.get(name) for name in VARIABLES}
+    settings["git commit"] = _commit()
+    return {name: without_paths(str(value)) for name, value in settings.items() if value is not None}

@@ -1,4 +1,4 @@
-"""The events that torch's profiler writes, in Chrome's format, as a Trace."""
+"""Read the events that torch's profiler writes, in Chrome's format, into a Trace."""
 
 import json
 import math
@@ -20,15 +20,18 @@ VIEWS = {
     for name in """as_strided view _unsafe_view _reshape_alias t transpose permute expand squeeze unsqueeze
     slice select detach alias result_type resolve_conj""".split()  # noqa: SIM905
 }
+# The categories that have been renamed since, with their present names.
 BEFORE_TORCH_1_13 = {
     "Kernel": "kernel",
     "Memcpy": "gpu_memcpy",
     "Memset": "gpu_memset",
     "Runtime": "cuda_runtime",
 }
+LONGEST_QUOTED_NAME = 60  # characters, in an error's message
 
 
 def _activity(facts: Event, start: int, end: int, name: str, category: str) -> Activity:
+    """Return the kernel, copy or fill that an event describes. `facts` is the event's "args"."""
     return Activity(
         int(facts.get("correlation", -1)),
         start,
@@ -46,19 +49,25 @@ def _activity(facts: Event, start: int, end: int, name: str, category: str) -> A
 
 
 def _add(trace: Trace, event: Event) -> None:
-    category, facts = event.get("cat", ""), event.get("args", {})
+    """Add an event to the trace's list for its category, unless it is of no interest."""
+    category = event.get("cat", "")
+    facts = event.get("args", {})
     if event["name"] in VIEWS and "Sequence number" not in facts:
         return
     category = BEFORE_TORCH_1_13.get(category, category)
-    name, thread = sys.intern(event["name"]), event.get("tid", 0)
+    name = sys.intern(event["name"])
+    thread = event.get("tid", 0)
     try:
         start = round(1000 * event["ts"])
         end = start + round(1000 * event["dur"]) if event["dur"] > 0 else start
     except (TypeError, ValueError, OverflowError):
-        raise ValueError(f"the time of {name[:60]!r} is not a number") from None
+        raise ValueError(f"the time of {name[:LONGEST_QUOTED_NAME]!r} is not a number") from None
     if category == "cpu_op":
-        get, arguments = facts.get, None
-        if name not in VIEWS and not get("Fwd thread id") and (dims := get("Input Dims")):
+        get = facts.get
+        is_backward = bool(get("Fwd thread id"))
+        dims = get("Input Dims")
+        arguments = None
+        if dims and not is_backward and name not in VIEWS:
             arguments = Arguments(
                 dims, get("Input Strides", []), get("Input type", []), get("Concrete Inputs", [])
             )
@@ -70,7 +79,7 @@ def _add(trace: Trace, event: Event) -> None:
                 thread,
                 arguments,
                 get("Sequence number"),
-                bool(get("Fwd thread id")),
+                is_backward,
                 get("External id", -1),
             )
         )
@@ -87,6 +96,7 @@ def _add(trace: Trace, event: Event) -> None:
 
 
 def _in_order(trace: Trace) -> Trace:
+    """Sort the trace's lists in place, so that a span comes before those inside it, and return it."""
     trace.activities.sort()
     trace.calls.sort(key=lambda call: call[:3])
     for spans in (trace.operators, trace.frames, trace.ranges):
@@ -95,6 +105,7 @@ def _in_order(trace: Trace) -> Trace:
 
 
 def parse(events: Iterable[Event]) -> Trace:
+    """Return the trace of events that are already decoded."""
     trace = Trace()
     for event in events:
         if "dur" in event:
@@ -103,14 +114,17 @@ def parse(events: Iterable[Event]) -> Trace:
 
 
 def loads(text: str) -> Trace:
-    """Of the file's other keys, only the GPUs' names are read: the rest can hold secrets."""
+    """Return the trace in the text of a JSON file.
+
+    Of the file's other keys, only the GPUs' names are read: the rest can hold secrets.
+    """
     trace = Trace()
 
-    def take(found: dict[str, Any]) -> dict[str, Any] | None:
-        if "ph" not in found:
-            return found
-        if found["ph"] == "X":
-            _add(trace, found)  # at once: as dicts, a million events would take gigabytes
+    def take(decoded: dict[str, Any]) -> dict[str, Any] | None:
+        if "ph" not in decoded:
+            return decoded
+        if decoded["ph"] == "X":
+            _add(trace, decoded)  # at once: as dicts, a million events would take gigabytes
         return None
 
     data = json.loads(text, object_hook=take, strict=False)

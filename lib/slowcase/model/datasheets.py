@@ -5,7 +5,8 @@ import re
 from slowcase.model.step import Ceilings
 
 # The share of a data sheet's figure that the best kernels reach on an H100 or H200.
-OF_BANDWIDTH, OF_ARITHMETIC = 0.9, 0.75
+OF_BANDWIDTH = 0.9
+OF_ARITHMETIC = 0.75
 # GB/s; then dense TFLOP/s in 16 bits, TF32, fp32 and fp64. The first name that matches counts.
 SHEETS = {
     r"\bH200 NVL": (4800, 835, 417, 60, 60),

@@ -25,13 +25,20 @@ from slowcase.tracing.places import Places
 ALLOCATES = re.compile(r"Malloc|Free|Alloc|HostRegister|cuMem(Create|Map|Unmap|Release|SetAccess)")
 LOADS = re.compile(r"(Module|Library)Load")
 COMPILES = re.compile(r"compile_inner|entire_frame_compile|backend_compile")
-LONG_STRETCH_NS, LONG_STRETCH_LAUNCHES = 250_000, 10  # with no launch in it, and so the program's own code
+
+# A long stretch with no launch in it is the program's own code. It is long if it would hold this many of the
+# usual gaps between launches, but the limit is kept between the two times.
+LONG_STRETCH_LAUNCHES = 10
+LONG_STRETCH_NS = 250_000
+MOST_LONG_STRETCH_NS = 4 * LONG_STRETCH_NS
+LEAST_PROGRAM_SHARE = 0.5  # of that limit, which must be left for the program to be blamed
+LEAST_COMPILING_SHARE = 0.25  # of such a stretch, spent in a compiler, for it to count as compiling
 MOST_IN_TORCH_NS = 2_000_000  # of such a stretch, that an operator, autograd or an optimizer could take
-LARGE_COPY = 1 << 16
+LARGE_COPY = 1 << 16  # bytes, from which a copy out of pageable memory counts as an upload
 
 
 class Piece(NamedTuple):
-    """Of the host's time. It may first wait for the GPU, and at its end it may give the GPU work."""
+    """A piece of the host's time. It may first wait for the GPU, and at its end it may give the GPU work."""
 
     reason: str
     ns: float
@@ -43,7 +50,10 @@ class Piece(NamedTuple):
 
 @cache
 def _reason(call: str) -> str:
-    return ALLOCATING if ALLOCATES.search(call) else COMPILING if LOADS.search(call) else ""
+    """Return the reason for idling that an API call of this name is in itself, or "" if it is none."""
+    if ALLOCATES.search(call):
+        return ALLOCATING
+    return COMPILING if LOADS.search(call) else ""
 
 
 def _blocks_the_host(call: ApiCall, copy: Activity) -> bool:
@@ -62,25 +72,34 @@ def _calls_that_feed_the_gpu(trace: Trace) -> list[ApiCall]:
 
 
 class Spans:
+    """The times that some frames or operators cover, with overlaps counted once."""
+
     def __init__(self, spans: Iterable[Frame | Operator]) -> None:
         self._spans = merged((span.start, span.end) for span in spans)
 
     def within(self, start: int, end: int) -> int:
-        """How much of that time they cover."""
+        """Return how much of that time they cover."""
         first = bisect_right(self._spans, start, key=lambda span: span[1])
         last = bisect_right(self._spans, end, key=lambda span: span[0])
         return sum(min(end, until) - max(start, since) for since, until in self._spans[first:last])
 
 
 def waits_for_workers(trace: Trace) -> list[Frame]:
+    """Return the ranges in which a DataLoader waited for its workers."""
     return [span for span in trace.ranges if span.name.startswith("enumerate(DataLoader)#_MultiProcessing")]
 
 
 class Host:
-    """`loading_ns` is what a step that is not traced waits for workers, in place of this one's waits."""
+    """The host's side of a trace, which it cuts into pieces.
+
+    `loading_ns` is how long a step that is not traced waits for a DataLoader's workers. It takes the place of
+    the traced step's waits.
+    """
 
     def __init__(self, trace: Trace, nesting: Nesting, places: Places, loading_ns: float | None) -> None:
-        self._trace, self._nesting, self._places = trace, nesting, places
+        self._trace = trace
+        self._nesting = nesting
+        self._places = places
         named: list[Frame | Operator] = [*trace.ranges, *trace.operators]
         compiles = set(filter(COMPILES.search, {span.name for span in named}))
         self._compiling = Spans(span for span in named if span.name in compiles)
@@ -93,13 +112,17 @@ class Host:
         self._wait_scale = 1 + self.untraced_ns / (traced or 1)
 
     def _for_workers(self, start: int, end: int) -> Iterator[Piece]:
+        """Yield a piece for each wait for workers that begins in this stretch, at its untraced length."""
         first, last = (bisect_left(self._waits, time, key=lambda wait: wait.start) for time in (start, end))
         for wait in self._waits[first:last]:
             where = self._places.during(wait.start, wait.end).most_common(1)[0][0].where
             yield Piece(HOST_CODE, self._wait_scale * (wait.end - wait.start), where, WORKERS)
 
     def _between(self, start: int, end: int, long_ns: float, call: ApiCall | None = None) -> Iterator[Piece]:
-        """A stretch with no launch in it. Past the usual length, it is more than the cost of launching."""
+        """Yield the pieces of a stretch with no launch in it, which ends at `call`.
+
+        If it is longer than `long_ns`, it is more than the cost of launching.
+        """
         launching: float = max(0, end - start)
         if self._waits and launching:
             yield from self._for_workers(start, end)
@@ -107,53 +130,62 @@ class Host:
         if launching > long_ns:
             spent = self._places.during(start, end)
             in_compilers = sum(ns for place, ns in spent.items() if place.is_compiling)
-            is_compiling = max(in_compilers, self._compiling.within(start, end)) > launching / 4
+            compiling_ns = max(in_compilers, self._compiling.within(start, end))
+            is_compiling = compiling_ns > LEAST_COMPILING_SHARE * launching
             in_torch = launching if self._backward.within(start, end) else self._optimizing.within(start, end)
-            if call and (index := self._nesting.caller(call)) is not None:
+            index = self._nesting.caller(call) if call else None
+            if index is not None:
                 in_torch += end - max(start, self._nesting.operators[self._nesting.outermost(index)].start)
-            own = launching - min(in_torch, MOST_IN_TORCH_NS) - long_ns / LONG_STRETCH_LAUNCHES
-            if own > long_ns / 2:
-                yield Piece(COMPILING if is_compiling else HOST_CODE, own, spent.most_common(1)[0][0].where)
-                launching -= own
+            in_program = launching - min(in_torch, MOST_IN_TORCH_NS) - long_ns / LONG_STRETCH_LAUNCHES
+            if in_program > LEAST_PROGRAM_SHARE * long_ns:
+                place, _ = spent.most_common(1)[0]
+                yield Piece(COMPILING if is_compiling else HOST_CODE, in_program, place.where)
+                launching -= in_program
         yield Piece(LAUNCH_BOUND, launching)
 
     def _of_call(self, call: ApiCall, reason: str, ns: float, gpu_ns: float = 0) -> Piece:
+        """Return the piece for an API call, named after the operator that made it unless it allocates."""
         index = None if reason == ALLOCATING else self._nesting.caller(call)
         what = call.name if index is None else self._nesting.operators[self._nesting.outermost(index)].name
         return Piece(reason, ns, self._places.at(call.start).where, what, call.waits or gpu_ns > 0, gpu_ns)
 
     def on_gpu(self, added: Counter[int], start: int, end: int) -> Iterator[Piece]:
-        """`added` is the GPU's time that each launch adds."""
+        """Yield the pieces of a step on a GPU. `added` is the GPU's time that each launch adds."""
         copies = {activity.launch: activity for activity in self._trace.activities if activity.kind == "copy"}
         ends = {activity.launch: activity.end for activity in self._trace.activities}
         calls = _calls_that_feed_the_gpu(self._trace)
         calls = [call for call in calls if call.number in added or call.waits or _reason(call.name)]
         calls = sorted((call for call in calls if call.start <= end), key=lambda call: call.start)
         usual = statistics.median([after.start - before.end for before, after in pairwise(calls)] or [0])
-        long_ns = min(4 * LONG_STRETCH_NS, max(LONG_STRETCH_NS, LONG_STRETCH_LAUNCHES * usual))
-        now, gpu_end, wait_reason = start, start, SYNCHRONIZATION
+        long_ns = min(MOST_LONG_STRETCH_NS, max(LONG_STRETCH_NS, LONG_STRETCH_LAUNCHES * usual))
+        now = start
+        gpu_end = start
+        wait_reason = SYNCHRONIZATION
+        # Work that none of these calls launched is given to the GPU at the start.
         yield Piece(LAUNCH_BOUND, 0, gpu_ns=added.total() - sum(added[call.number] for call in calls))
         for call in calls:
             yield from self._between(now, call.start, long_ns, call)
-            copy, whole = copies.get(call.number), max(0, call.end - max(now, call.start))
+            copy = copies.get(call.number)
+            whole = max(0, call.end - max(now, call.start))
             after_the_gpu = min(whole, max(0, call.end - gpu_end))
             if reason := _reason(call.name):
                 yield self._of_call(call, reason, after_the_gpu if call.waits else whole)
             elif copy and _blocks_the_host(call, copy):
                 is_staged = "HtoD" in copy.name and "Pinned" not in copy.name and copy.bytes >= LARGE_COPY
                 wait_reason = UPLOAD if is_staged else SYNCHRONIZATION
-                own = max(0, after_the_gpu - (copy.end - copy.start))
-                yield self._of_call(call, wait_reason, own, added[call.number])
+                beside_the_copy = max(0, after_the_gpu - (copy.end - copy.start))
+                yield self._of_call(call, wait_reason, beside_the_copy, added[call.number])
             elif call.waits:
                 yield self._of_call(call, wait_reason, after_the_gpu)
             else:
                 yield Piece(LAUNCH_BOUND, whole, gpu_ns=added[call.number])
             if not copy:
                 wait_reason = SYNCHRONIZATION
-            now, gpu_end = max(now, call.end), max(gpu_end, ends.get(call.number, 0))
+            now = max(now, call.end)
+            gpu_end = max(gpu_end, ends.get(call.number, 0))
         yield from self._between(now, end, long_ns)
 
     def on_cpu(self, busy: Sequence[tuple[int, int]], start: int, end: int) -> Iterator[Piece]:
-        """The stretches between operators."""
+        """Yield the pieces of a step on a CPU: the stretches between the `busy` spans of its operators."""
         for (_, since), (until, _) in pairwise([(start, start), *busy, (end, end)]):
             yield from self._between(since, until, LONG_STRETCH_NS)

@@ -1,4 +1,4 @@
-"""Why the GPU idles. The step is played again without each kind of the host's pieces in turn."""
+"""Find why the GPU idles. The step is played again without each kind of the host's pieces in turn."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -10,17 +10,21 @@ from slowcase.model.trace import Trace
 from slowcase.tracing.host import Host, Piece
 
 REMOVED_IN_TURN = (COMPILING, ALLOCATING, HOST_CODE, UPLOAD, SYNCHRONIZATION)
-QUEUED_GAP_NS = 1000
+QUEUED_GAP_NS = 1000  # the most of a gap before a late launch that is counted as the GPU's
+BISECTIONS = 10
 MOST_DISPATCH = 1.25  # times the traced time; a host's speed drifts
 
 
 def _gpu_time(trace: Trace) -> tuple[Counter[int], float]:
-    """What each launch adds to the GPU's time line, and the gaps that no launch record explains."""
+    """Return what each launch adds to the GPU's time line, and the gaps that no launch record explains."""
     calls = {call.number: call for call in trace.calls}
-    added, unexplained, free = Counter[int](), 0, None
+    added = Counter[int]()
+    unexplained = 0
+    free = None  # when the GPU had finished all earlier work
     for activity in sorted(trace.activities, key=lambda activity: activity.start):
         free = activity.start if free is None else free
-        gap, call = max(0, activity.start - free), calls.get(activity.launch)
+        gap = max(0, activity.start - free)
+        call = calls.get(activity.launch)
         if not call:
             unexplained += gap
         elif call.end > free:  # it was not yet queued, so the gap is the host's
@@ -31,7 +35,10 @@ def _gpu_time(trace: Trace) -> tuple[Counter[int], float]:
 
 
 def _play(pieces: Sequence[Piece], dispatch: float, without: Collection[str] = ()) -> float:
-    """The step's length, if launching takes `dispatch` times as long as it did."""
+    """Return the step's length, if launching takes `dispatch` times as long as it did.
+
+    The host spends no time on the pieces whose reasons are in `without`.
+    """
     host = gpu = 0.0
     for reason, ns, _, _, waits, gpu_ns in pieces:
         if reason not in without:
@@ -43,16 +50,26 @@ def _play(pieces: Sequence[Piece], dispatch: float, without: Collection[str] = (
 
 
 def _dispatch_that_fits(pieces: Sequence[Piece], wall_ns: float) -> float:
-    """The profiler's cost falls on each operator, so on launching, and hardly on the rest."""
-    low, high = 0.0, MOST_DISPATCH
-    for _ in range(10):
+    """Return the factor on the time of launching with which the step plays in `wall_ns`.
+
+    The profiler's cost falls on each operator, so on launching, and hardly on the rest.
+    """
+    low = 0.0
+    high = MOST_DISPATCH
+    for _ in range(BISECTIONS):
         middle = (low + high) / 2
-        low, high = (low, middle) if _play(pieces, middle) > wall_ns else (middle, high)
+        if _play(pieces, middle) > wall_ns:
+            high = middle
+        else:
+            low = middle
     return low
 
 
 def _stalls(pieces: Sequence[Piece], lost: dict[str, float], idle_ns: float) -> list[Stall]:
-    """Each reason's loss is shared among its places. What is left of the idle time is the launches'."""
+    """Share each reason's `lost` time among its places, and return the stalls, longest first.
+
+    What is left of the idle time is put down to launching.
+    """
     scale = min(1.0, idle_ns / (sum(lost.values()) or 1))
     by_place: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     totals: dict[str, float] = defaultdict(float)
@@ -60,13 +77,14 @@ def _stalls(pieces: Sequence[Piece], lost: dict[str, float], idle_ns: float) -> 
     for piece in (piece for piece in pieces if piece.reason in lost):
         key = piece.reason, piece.where, piece.what
         if piece.gpu_ns or key != copied:  # a copy and the wait after it are one stall
-            by_place[key].append(weight := 1 if piece.waits and piece.reason != ALLOCATING else piece.ns)
+            weight = 1 if piece.waits and piece.reason != ALLOCATING else piece.ns
+            by_place[key].append(weight)
             totals[piece.reason] += weight
         copied = key if piece.gpu_ns else None
-    stalls = [
-        Stall(*key, len(weights), scale * lost[key[0]] * sum(weights) / (totals[key[0]] or 1) / 1e3)
-        for key, weights in by_place.items()
-    ]
+    stalls = []
+    for (reason, where, what), weights in by_place.items():
+        ns = scale * lost[reason] * sum(weights) / (totals[reason] or 1)
+        stalls.append(Stall(reason, where, what, len(weights), ns / 1e3))
     if lost.get(step.NOT_SHOWN):
         stalls.append(Stall(step.NOT_SHOWN, "", "", 1, scale * lost[step.NOT_SHOWN] / 1e3))
     stalls.append(Stall(LAUNCH_BOUND, "", "", 1, max(0.0, idle_ns / 1e3 - sum(stall.us for stall in stalls))))
@@ -76,10 +94,11 @@ def _stalls(pieces: Sequence[Piece], lost: dict[str, float], idle_ns: float) -> 
 def on_gpu(
     trace: Trace, host: Host, span: tuple[int, int], busy_ns: float, wall_ns: float | None
 ) -> list[Stall]:
-    """`wall_ns` is from calls that were not traced, if there were any."""
+    """Return the stalls of a step on a GPU. `wall_ns` is from untraced calls, if there were any."""
     added, unexplained = _gpu_time(trace)
     pieces = list(host.on_gpu(added, *span))
     last = max((number for number, piece in enumerate(pieces) if piece.gpu_ns), default=0)
+    # A wait after the last launch holds up no work.
     blamed = [
         piece for number, piece in enumerate(pieces) if number <= last or piece.reason != SYNCHRONIZATION
     ]
@@ -90,13 +109,14 @@ def on_gpu(
         reason: before - after for reason, (before, after) in zip(present, pairwise(lengths), strict=True)
     }
     idle = (wall_ns or span[1] - span[0]) - busy_ns
-    # Idle time beyond the slowed host's is none: the kernels took longer, at a lower clock say.
+    # Idle time beyond the slowed host's is not real: the kernels took longer, at a lower clock say.
     traced = max(span[1], *(activity.end for activity in trace.activities)) - span[0] - busy_ns
     unexplained += max(0, idle - MOST_DISPATCH * max(0, traced + host.untraced_ns))
     return _stalls(blamed, lost | {step.NOT_SHOWN: unexplained}, idle)
 
 
 def on_cpu(pieces: Sequence[Piece], scale: float, idle_ns: float) -> list[Stall]:
+    """Return the stalls of a step on a CPU. `scale` turns traced times into untraced ones."""
     lost = {
         reason: scale * sum(piece.ns for piece in pieces if piece.reason == reason)
         for reason in (COMPILING, HOST_CODE)

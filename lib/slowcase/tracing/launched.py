@@ -1,4 +1,4 @@
-"""Each operator call that did work, with that work, in order."""
+"""List each operator call that did work, with that work, in order."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,10 +11,16 @@ from slowcase.tracing.nesting import Nesting
 from slowcase.tracing.places import Place, Places
 from slowcase.tracing.work import Work
 
-NO_LAUNCH, GRAPH = "(no launch record)", "(CUDA graph)"
-OVERHEAD_NS, NEARBY = 20_000, 12
+# The names for work on the GPU whose operator is not known.
+NO_LAUNCH = "(no launch record)"
+GRAPH = "(CUDA graph)"
+
+OVERHEAD_NS = 20_000  # on a CPU, an operator with no model that takes less is counted in its parent
+NEARBY = 12  # operators after a join, among which one may take its result
+COLLECTIVE_NAME_LENGTH = 40  # characters of a name that are searched for COLLECTIVES
 COLLECTIVES = re.compile(r"[nr]ccl|^c10d::|^gloo:|^_c10d_functional::|^record_param_comms", re.IGNORECASE)
 OVER_THE_LINK = re.compile(r"HtoD|DtoH|PtoP|Host")
+# The bytes of an element, by a pattern in a kernel's name. With 0, the pattern's group gives them.
 ELEMENT_SIZES = {
     r"OpaqueType<(\d+)": 0,
     "c10::(?:Half|BFloat16)": 2,
@@ -24,7 +30,12 @@ ELEMENT_SIZES = {
 
 
 @dataclass(slots=True)
-class Launched:
+class OperatorCall:
+    """One call of an operator, with the time that it took and the least work that it had to do.
+
+    A kernel, copy or fill that belongs to no operator counts as a call of its own.
+    """
+
     name: str
     start: int
     index: int | None = None  # of its operator
@@ -41,106 +52,126 @@ class Launched:
 
     @property
     def family(self) -> str:
+        """The family of its work, or "" if it has no model."""
         return self.work.family if self.work else ""
 
 
-def _of_operator(index: int, nesting: Nesting, places: Places) -> Launched:
-    operator, forward = nesting.operators[index], nesting.forward(index)
+def _of_operator(index: int, nesting: Nesting, places: Places) -> OperatorCall:
+    """Return the call of that operator, with no time yet. A backward one has its forward operator's place."""
+    operator = nesting.operators[index]
+    forward = nesting.forward(index)
     origin = index if forward is None else forward
     place = places.at(nesting.operators[origin].start)
     backward = nesting.is_backward(index)
-    return Launched(
+    return OperatorCall(
         operator.name, operator.start, index, operator.arguments, place, backward, nesting.outermost(origin)
     )
 
 
-def on_gpu(trace: Trace, nesting: Nesting, places: Places) -> list[Launched]:
-    calls = {call.number: call for call in trace.calls}
-    found: dict[object, Launched] = {}
-    for number, activity in enumerate(trace.activities):
-        call = calls.get(activity.launch)
-        index = nesting.caller(call) if call else None
-        if not call or "Graph" in call.name or index is None:
-            name = NO_LAUNCH if not call else GRAPH if "Graph" in call.name else short_name(activity.name)
-            one = found["alone", number] = Launched(
-                name, activity.start, place=places.at(call.start) if call else Place()
-            )
-        elif not (one := found.get(index := nesting.worker(index))):  # type: ignore[assignment]
-            one = found[index] = _of_operator(index, nesting, places)
-        one.activities.append(activity)
-        one.ns += activity.end - activity.start
-    return _modelled(list(found.values()), nesting)
+def on_gpu(trace: Trace, nesting: Nesting, places: Places) -> list[OperatorCall]:
+    """Return the calls that gave the GPU work, each with its activities and their time."""
+    api_calls = {api_call.number: api_call for api_call in trace.calls}
+    calls: list[OperatorCall] = []
+    by_operator: dict[int, OperatorCall] = {}
+    for activity in trace.activities:
+        api_call = api_calls.get(activity.launch)
+        index = nesting.caller(api_call) if api_call else None
+        if not api_call:
+            call = OperatorCall(NO_LAUNCH, activity.start)
+            calls.append(call)
+        elif "Graph" in api_call.name or index is None:
+            name = GRAPH if "Graph" in api_call.name else short_name(activity.name)
+            call = OperatorCall(name, activity.start, place=places.at(api_call.start))
+            calls.append(call)
+        else:
+            worker = nesting.worker(index)
+            if worker not in by_operator:
+                by_operator[worker] = _of_operator(worker, nesting, places)
+                calls.append(by_operator[worker])
+            call = by_operator[worker]
+        call.activities.append(activity)
+        call.ns += activity.end - activity.start
+    return _modelled(calls, nesting)
 
 
-def on_cpu(nesting: Nesting, places: Places) -> list[Launched]:
-    """Each operator has the time that none inside it has. A view's, or a wrapper's, goes to the outermost.
+def on_cpu(nesting: Nesting, places: Places) -> list[OperatorCall]:
+    """Return the calls of a step on a CPU, each with the time that no operator inside it has.
 
-    One with a model has all its time, since the model is of all its work.
+    A view's time, or a wrapper's, goes to the outermost. An operator with a model has all its time, since the
+    model is of all its work.
     """
-    own = [operator.end - operator.start for operator in nesting.operators]
+    exclusive_ns = [operator.end - operator.start for operator in nesting.operators]
     for operator, parent in zip(nesting.operators, nesting.parents, strict=True):
         if parent is not None:
-            own[parent] -= operator.end - operator.start
-    found: dict[int, Launched] = {}
+            exclusive_ns[parent] -= operator.end - operator.start
+    calls: dict[int, OperatorCall] = {}
     for index, operator in enumerate(nesting.operators):
         if _is_work(operator.name) and not places.at(operator.start).is_compiling:
-            if (worker := nesting.worker(index)) not in found:
-                found[worker] = _of_operator(worker, nesting, places)
-            found[worker].ns += max(0, own[index])
-    _modelled(list(found.values()), nesting)
+            worker = nesting.worker(index)
+            if worker not in calls:
+                calls[worker] = _of_operator(worker, nesting, places)
+            calls[worker].ns += max(0, exclusive_ns[index])
+    _modelled(list(calls.values()), nesting)
     owners: dict[int | None, int] = {}  # the outermost operator with a model that each lies in
     for index, parent in enumerate(nesting.parents):
         if parent in owners:
             owners[index] = owners[parent]
-        elif index in found and found[index].work:
+        elif index in calls and calls[index].work:
             owners[index] = index
-    for index in sorted(found, reverse=True):
+    for index in sorted(calls, reverse=True):
         parent = nesting.parents[index]
         if parent in owners:
-            found[owners[parent]].ns += found.pop(index).ns
-        elif parent in found and not found[index].work and found[index].ns < OVERHEAD_NS:
-            found[parent].ns += found.pop(index).ns
-    return list(found.values())
+            calls[owners[parent]].ns += calls.pop(index).ns
+        elif parent in calls and not calls[index].work and calls[index].ns < OVERHEAD_NS:
+            calls[parent].ns += calls.pop(index).ns
+    return list(calls.values())
 
 
 @cache
 def _is_work(name: str) -> bool:
-    """On a CPU. The rest are the autograd engine's and the compiler's own ranges."""
+    """Say whether an operator does work on a CPU. The rest are autograd's and the compiler's own ranges."""
     return bool(re.match(r"(?!autograd::|torch::|profiler::)\w+::|## Call CompiledFxGraph", name))
 
 
-def _itemsize(one: Launched, nesting: Nesting) -> int:
-    """Of a list of tensors: from its kernel's name, or from an operator that takes the result."""
-    for activity in one.activities:
+def _itemsize(call: OperatorCall, nesting: Nesting) -> int:
+    """Return the size of an element in the call's list of tensors, or 0 if it cannot be told.
+
+    It comes from the kernel's name, or from an operator that takes the result.
+    """
+    for activity in call.activities:
         for pattern, size in ELEMENT_SIZES.items():
-            if found := re.search(pattern, activity.name):
-                return size or int(found[1])
-    assert one.arguments and one.index is not None
-    joined = work.of(one.name, one.arguments, itemsize=1)
-    for operator in nesting.operators[one.index + 1 : one.index + NEARBY] if joined else ():
+            if match := re.search(pattern, activity.name):
+                return size or int(match[1])
+    assert call.arguments and call.index is not None
+    joined = work.of(call.name, call.arguments, itemsize=1)
+    if not joined:
+        return 0
+    for operator in nesting.operators[call.index + 1 : call.index + NEARBY]:
         for tensor in work.tensors(operator.arguments):
-            if joined and tensor.numel == joined.elements:
+            if tensor.numel == joined.elements:
                 return tensor.itemsize
     return 0
 
 
 @cache
 def _is_collective(name: str) -> bool:
-    return bool(COLLECTIVES.search(name[:40]))
+    return bool(COLLECTIVES.search(name[:COLLECTIVE_NAME_LENGTH]))
 
 
-def _modelled(launched: list[Launched], nesting: Nesting) -> list[Launched]:
+def _modelled(calls: list[OperatorCall], nesting: Nesting) -> list[OperatorCall]:
+    """Fill in each call's signature and work, and return the calls."""
     known: dict[tuple[str, str, int], work.Work | None] = {}
-    for one in launched:
-        first = one.activities[0].name if one.activities else ""
-        one.signature = str(tuple(one.arguments or ()))
-        if _is_collective(one.name) or _is_collective(first):
-            one.work = work.Work(COMMUNICATION, 0)
-        elif first.startswith("Memcpy") and OVER_THE_LINK.search(first):
-            one.work = work.Work(TRANSFER, sum(activity.bytes for activity in one.activities))
-        elif one.arguments:
-            itemsize = _itemsize(one, nesting) if one.name == "aten::cat" else 0
-            if (key := (one.name, one.signature, itemsize)) not in known:
-                known[key] = work.of(one.name, one.arguments, itemsize)
-            one.work = known[key]
-    return launched
+    for call in calls:
+        first_activity = call.activities[0].name if call.activities else ""
+        call.signature = str(tuple(call.arguments or ()))
+        if _is_collective(call.name) or _is_collective(first_activity):
+            call.work = work.Work(COMMUNICATION, 0)
+        elif first_activity.startswith("Memcpy") and OVER_THE_LINK.search(first_activity):
+            call.work = work.Work(TRANSFER, sum(activity.bytes for activity in call.activities))
+        elif call.arguments:
+            itemsize = _itemsize(call, nesting) if call.name == "aten::cat" else 0
+            key = (call.name, call.signature, itemsize)
+            if key not in known:
+                known[key] = work.of(call.name, call.arguments, itemsize)
+            call.work = known[key]
+    return calls

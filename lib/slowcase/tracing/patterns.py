@@ -1,78 +1,100 @@
-"""Runs of operators that one kernel could do. A trace has no data flow, so order and sizes must tell."""
+"""Find runs of operators that one kernel could do. A trace has no data flow, so order and sizes must tell."""
 
 from collections.abc import Iterator, Sequence
 
 from slowcase.tracing import work
-from slowcase.tracing.launched import Launched
+from slowcase.tracing.launched import OperatorCall
 
 ATTENTION = "attention"
 PASSES = (work.ELEMENTWISE, work.REDUCTION, work.NORM)
-REACH = 14  # operators between a softmax and the products on either side
+REACH = 14  # operators between a softmax and the matmuls on either side
 SMALL = 16  # an operand this many times smaller than a chain's rides along with it
-MAX_NAMES = 8
+MAX_NAMES = 8  # of operators, in a chain's name
 
 
-def _elements(one: Launched) -> int:
-    return one.work.elements if one.work else 0
+def _elements(call: OperatorCall) -> int:
+    return call.work.elements if call.work else 0
 
 
-def _nearest_product(launched: Sequence[Launched], indexes: range) -> int | None:
-    return next((i for i in indexes if 0 <= i < len(launched) and launched[i].family == work.PRODUCT), None)
+def _nearest_matmul(calls: Sequence[OperatorCall], indexes: range) -> int | None:
+    """Return the first of these indexes at which there is a matmul, or None."""
+    return next((i for i in indexes if 0 <= i < len(calls) and calls[i].family == work.PRODUCT), None)
 
 
-def _mark_attention(launched: Sequence[Launched]) -> None:
-    """A batched product that makes scores, their softmax, and one that uses them."""
+def _mark_attention(calls: Sequence[OperatorCall]) -> None:
+    """Mark each batched matmul that makes scores, their softmax, and the matmul that uses them.
+
+    Their calls in the backward pass are marked too.
+    """
     forward = set()
-    for index, softmax in enumerate(launched):
+    for index, softmax in enumerate(calls):
         if softmax.name != "aten::_softmax" or not softmax.work:
             continue
-        first = _nearest_product(launched, range(index, index - REACH, -1))
-        last = _nearest_product(launched, range(index, index + REACH))
-        if first is None or last is None or not all("bmm" in launched[i].name for i in (first, last)):
+        first = _nearest_matmul(calls, range(index, index - REACH, -1))
+        last = _nearest_matmul(calls, range(index, index + REACH))
+        if first is None or last is None or not all("bmm" in calls[i].name for i in (first, last)):
             continue
-        if _elements(launched[first]) == _elements(softmax):
-            for one in launched[first : last + 1]:
-                one.pattern = ATTENTION
-                forward.add(one.forward)
-    for one in launched:
-        if one.backward and one.forward in forward:
-            one.pattern = ATTENTION
+        if _elements(calls[first]) == _elements(softmax):
+            for call in calls[first : last + 1]:
+                call.pattern = ATTENTION
+                forward.add(call.forward)
+    for call in calls:
+        if call.backward and call.forward in forward:
+            call.pattern = ATTENTION
 
 
-def _is_pass(one: Launched) -> bool:
-    if one.name == "aten::copy_" and one.family == work.MOVEMENT and one.arguments:
-        return len(set(one.arguments.types[:2])) > 1  # a cast
-    return one.family in PASSES
+def _is_pass(call: OperatorCall) -> bool:
+    """Say whether the call is a pass over memory that could be fused with its neighbours."""
+    if call.name == "aten::copy_" and call.family == work.MOVEMENT and call.arguments:
+        return len(set(call.arguments.types[:2])) > 1  # a cast
+    return call.family in PASSES
 
 
-def _runs(launched: Sequence[Launched]) -> Iterator[list[Launched]]:
-    run: list[Launched] = []
-    for one in launched:
-        size, is_pass = _elements(run[0]) if run else 0, _is_pass(one) and not one.pattern
-        if run and (SMALL * _elements(one) <= size if is_pass else not one.work and not one.activities):
-            run.append(one)  # on a CPU, views and wrappers lie between the passes
-        elif run and is_pass and _elements(one) == size:
-            run.append(one)
+def _runs(calls: Sequence[OperatorCall]) -> Iterator[list[OperatorCall]]:
+    """Yield the runs of passes over tensors of one size, with what rides along. A run may be empty."""
+    run: list[OperatorCall] = []
+    for call in calls:
+        is_pass = _is_pass(call) and not call.pattern
+        if not run:
+            continues_the_run = False
+        elif is_pass:
+            size = _elements(run[0])
+            continues_the_run = _elements(call) == size or SMALL * _elements(call) <= size
+        else:  # on a CPU, views and wrappers lie between the passes
+            continues_the_run = not call.work and not call.activities
+        if continues_the_run:
+            run.append(call)
         else:
             yield run
-            run = [one] if is_pass else []
+            run = [call] if is_pass else []
     yield run
 
 
-def _mark_chains(launched: Sequence[Launched]) -> None:
-    for run in _runs(launched):
+def _mark_chains(calls: Sequence[OperatorCall]) -> None:
+    """Name each chain of passes, and give each pass its share of the time that one fused pass would take."""
+    for run in _runs(calls):
         passes = [
-            (one, one.work) for one in run if one.work and _elements(one) == _elements(run[0]) and one.ns
+            (call, call.work)
+            for call in run
+            if call.work and _elements(call) == _elements(run[0]) and call.ns
         ]
-        if len(passes) < 2 or not (best_rate := max(found.bytes / one.ns for one, found in passes)):
+        if len(passes) < 2:
             continue
-        names = [one.name.removeprefix("aten::") for one, _ in passes]
-        pattern = ", ".join(names if len(names) <= MAX_NAMES else [*names[:MAX_NAMES], "and more"])
-        fused, total = max(found.bytes for _, found in passes) / best_rate, sum(one.ns for one, _ in passes)
-        for one, _ in passes:
-            one.pattern, one.fused_ns = pattern, one.ns * fused / total
+        best_rate = max(needed.bytes / call.ns for call, needed in passes)
+        if not best_rate:
+            continue
+        names = [call.name.removeprefix("aten::") for call, _ in passes]
+        if len(names) > MAX_NAMES:
+            names = [*names[:MAX_NAMES], "and more"]
+        pattern = ", ".join(names)
+        fused_ns = max(needed.bytes for _, needed in passes) / best_rate
+        total_ns = sum(call.ns for call, _ in passes)
+        for call, _ in passes:
+            call.pattern = pattern
+            call.fused_ns = call.ns * fused_ns / total_ns
 
 
-def mark(launched: Sequence[Launched]) -> None:
-    _mark_attention(launched)
-    _mark_chains(launched)
+def mark(calls: Sequence[OperatorCall]) -> None:
+    """Set the `pattern` of each call that is part of an unfused attention, or of a chain of passes."""
+    _mark_attention(calls)
+    _mark_chains(calls)

@@ -1,4 +1,4 @@
-"""Where in the program the host was at each moment."""
+"""Find where in the program the host was at each moment."""
 
 import re
 from bisect import bisect_right
@@ -20,6 +20,8 @@ PLUMBING = re.compile(
 
 
 class Place(NamedTuple):
+    """A place in the program: its source, the torch module that was running, and whether a compiler was."""
+
     where: str = ""  # a file and a line
     module: str = ""
     is_compiling: bool = False
@@ -27,60 +29,67 @@ class Place(NamedTuple):
 
 @dataclass
 class Places:
-    """Each place holds from its time until the next."""
+    """The places that the host went through. Each holds from its time until the next one's."""
 
     times: list[int] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
 
     def add(self, time: int, place: Place) -> None:
+        """Record that the host came to a place at this time, or at the last one's if that is later."""
         if not self.places or place != self.places[-1]:
             self.times.append(max([time, *self.times[-1:]]))
             self.places.append(place)
 
     def at(self, time: int) -> Place:
+        """Return the place where the host was at that time."""
         before = bisect_right(self.times, time)
         return self.places[before - 1] if before else Place()
 
     def during(self, start: int, end: int) -> Counter[Place]:
-        """The time spent in each."""
-        first, last = bisect_right(self.times, start), bisect_right(self.times, end)
-        edges, found = [start, *self.times[first:last], end], Counter[Place]()
-        for place, since, until in zip(
-            [self.at(start), *self.places[first:last]], edges, edges[1:], strict=False
-        ):
-            found[place] += until - since
-        return found
+        """Return the time that the host spent in each place, between these two times."""
+        first = bisect_right(self.times, start)
+        last = bisect_right(self.times, end)
+        visited = [self.at(start), *self.places[first:last]]
+        edges = [start, *self.times[first:last], end]
+        spent = Counter[Place]()
+        for place, since, until in zip(visited, edges, edges[1:], strict=False):
+            spent[place] += until - since
+        return spent
 
 
 @cache
 def _inside(outer: Place, frame: str) -> Place:
+    """Return the place inside the frame of that name, which is entered from `outer`."""
     if frame.startswith("nn.Module: "):
         return outer._replace(module=frame.removeprefix("nn.Module: "))
     if outer.is_compiling or COMPILERS.search(frame):
         return outer._replace(is_compiling=True)
-    found = re.fullmatch(r"(?:.*[/\\])?(.+)\((\d+)\): (.+)", frame)
-    if not found or PLUMBING.match(frame) or GENERATED.search(frame):
+    match = re.fullmatch(r"(?:.*[/\\])?(.+)\((\d+)\): (.+)", frame)
+    if not match or PLUMBING.match(frame) or GENERATED.search(frame):
         return outer
-    return outer._replace(where=f"{found[1]}:{found[2]} ({found[3]})")
+    file, line, function = match.groups()
+    return outer._replace(where=f"{file}:{line} ({function})")
 
 
 def _from_frames(frames: Sequence[Frame]) -> Places:
-    found, stack = Places(), list[tuple[int, Place]]()
+    """Return the places of one thread's frames, which must be in order of starting."""
+    places = Places()
+    stack: list[tuple[int, Place]] = []  # each open frame's end and place
 
     def leave(until: float) -> None:
         while stack and stack[-1][0] <= until:
             end, _ = stack.pop()
-            found.add(end, stack[-1][1] if stack else Place())
+            places.add(end, stack[-1][1] if stack else Place())
 
     for frame in frames:
         leave(frame.start)
         stack.append((frame.end, _inside(stack[-1][1] if stack else Place(), frame.name)))
-        found.add(frame.start, stack[-1][1])
+        places.add(frame.start, stack[-1][1])
     leave(float("inf"))
-    return found
+    return places
 
 
 def of_trace(trace: Trace) -> Places:
-    """From the frames of the thread that has the most. A frame's line is that of its `def`."""
+    """Return the places of the trace's thread that has most frames. A frame's line is that of its `def`."""
     threads = Counter(frame.thread for frame in trace.frames).most_common(1)
     return _from_frames([frame for frame in trace.frames if frame.thread == threads[0][0]])

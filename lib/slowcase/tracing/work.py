@@ -1,4 +1,4 @@
-"""The bytes that an operator must move and the arithmetic that it must do, from its arguments."""
+"""Work out, from an operator's arguments, the bytes that it must move and the arithmetic that it must do."""
 
 import math
 import re
@@ -7,9 +7,19 @@ from typing import NamedTuple
 
 from slowcase.model.trace import Arguments
 
-PRODUCT, CONVOLUTION, ATTENTION = "product", "convolution", "attention"
-NORM, REDUCTION, ELEMENTWISE, MOVEMENT = "norm", "reduction", "elementwise", "data movement"
-# The profiler's name for a type: torch's, and its size.
+# The families of operators.
+PRODUCT = "product"
+CONVOLUTION = "convolution"
+ATTENTION = "attention"
+NORM = "norm"
+REDUCTION = "reduction"
+ELEMENTWISE = "elementwise"
+MOVEMENT = "data movement"
+
+ATTENTION_BACKWARD_COST = 2.5  # times the forward pass's arithmetic
+DEFAULT_ITEMSIZE = 4  # of a result whose operands are all scalars
+MOST_SHAPES_OF_A_LIST = 3  # that are written out
+# Torch's name for a type, and its size, by the profiler's name for it.
 TYPES = {
     "float": ("float32", 4),
     "double": ("float64", 8),
@@ -38,6 +48,8 @@ POINTWISE = (
 
 
 class Tensor(NamedTuple):
+    """A tensor as a trace describes it. Its strides are empty if the trace has none."""
+
     dims: list[int]
     strides: list[int]
     dtype: str
@@ -45,30 +57,34 @@ class Tensor(NamedTuple):
 
     @property
     def numel(self) -> int:
+        """The number of its elements."""
         return math.prod(self.dims)
 
     @property
     def bytes(self) -> int:
-        """An axis that is broadcast is read once."""
+        """The bytes that it takes to read it. An axis that is broadcast is read once."""
         repeats = math.prod(size for size, stride in zip(self.dims, self.strides, strict=False) if not stride)
         return self.numel // (repeats or 1) * self.itemsize
 
     @property
     def order(self) -> list[int]:
-        """Its axes, from the slowest in memory."""
+        """Its axes, from the slowest in memory to the fastest, but for those of size 1 or broadcast."""
         axes = [axis for axis, stride in enumerate(self.strides) if stride and self.dims[axis] > 1]
         return sorted(axes, key=lambda axis: -self.strides[axis])
 
 
 class Work(NamedTuple):
+    """The least that one call of an operator must do."""
+
     family: str
     bytes: float
-    flops: float = 0  # only of products, which are all that arithmetic bounds
+    flops: float = 0  # only of matmuls, convolutions and attention, which are all that arithmetic bounds
     precision: str = ""
     elements: int = 0  # of its largest operand or result
 
 
 def tensors(arguments: Arguments | None) -> list[Tensor]:
+    """Return the tensors among an operator's arguments. Those inside a list are left out."""
     if not arguments:
         return []
     forms = zip(
@@ -78,27 +94,41 @@ def tensors(arguments: Arguments | None) -> list[Tensor]:
 
 
 class Call:
-    """`itemsize` is for lists of tensors, whose type the profiler leaves out."""
+    """An operator's name and arguments, as the models read them.
+
+    `itemsize` is for lists of tensors, whose type the profiler leaves out.
+    """
 
     def __init__(self, name: str, arguments: Arguments, itemsize: int = 0) -> None:
-        self.name, self.arguments, self.itemsize = name.removeprefix("aten::"), arguments, itemsize
+        self.name = name.removeprefix("aten::")
+        self.arguments = arguments
+        self.itemsize = itemsize
         self.tensors = tensors(arguments)
 
     @property
     def read(self) -> int:
+        """The bytes of all its tensors."""
         return sum(tensor.bytes for tensor in self.tensors)
 
     def numbers(self, position: int) -> list[int]:
+        """Return the integers in the argument at that position, which may be a list."""
         return [int(number) for number in re.findall(r"-?\d+", self.arguments.values[position])]
 
     def flags(self) -> list[bool]:
+        """Return the values of its boolean arguments, in order."""
         return [value == "True" for value in self.arguments.values if value in ("True", "False")]
 
 
-def _product(call: Call) -> Work:
-    a, b = call.tensors[1:3] if "add" in call.name else call.tensors[:2]
-    results = a.numel // a.dims[-1] * (b.dims[-1] if len(b.dims) > 1 else 1)
-    read = a.bytes + b.bytes + (call.tensors[0].bytes if "add" in call.name else 0)
+def _matmul(call: Call) -> Work:
+    if "add" in call.name:  # the addend comes first
+        a, b = call.tensors[1:3]
+        addend_bytes = call.tensors[0].bytes
+    else:
+        a, b = call.tensors[:2]
+        addend_bytes = 0
+    columns = b.dims[-1] if len(b.dims) > 1 else 1
+    results = a.numel // a.dims[-1] * columns
+    read = a.bytes + b.bytes + addend_bytes
     return Work(PRODUCT, read + results * a.itemsize, 2 * results * a.dims[-1], a.dtype, results)
 
 
@@ -106,9 +136,12 @@ def _convolution(call: Call) -> Work:
     x, weight = call.tensors[:2]
     stride, padding, dilation = (call.numbers(position) * len(x.dims) for position in (3, 4, 5))
     axes = list(zip(x.dims[2:], weight.dims[2:], stride, padding, dilation, strict=False))
-    if call.flags()[0]:  # transposed
+    is_transposed = call.flags()[0]
+    if is_transposed:
         points = math.prod((size - 1) * s - 2 * p + d * (k - 1) + 1 for size, k, s, p, d in axes)
-        results, taps = x.dims[0] * weight.dims[1] * call.numbers(8)[0] * points, x.numel
+        groups = call.numbers(8)[0]
+        results = x.dims[0] * weight.dims[1] * groups * points
+        taps = x.numel
     else:
         points = math.prod((size + 2 * p - d * (k - 1) - 1) // s + 1 for size, k, s, p, d in axes)
         results = taps = x.dims[0] * weight.dims[0] * points
@@ -118,22 +151,30 @@ def _convolution(call: Call) -> Work:
 
 def _convolution_backward(call: Call) -> Work:
     gradient, x, weight = call.tensors[:3]
-    wanted = [word == "True" for word in re.findall(r"\w+", call.arguments.values[-1])][:2] or [True, True]
-    taps = (x if call.flags()[0] else gradient).numel
-    moved = gradient.bytes + sum(wanted) * (x.bytes + weight.bytes)
-    return Work(CONVOLUTION, moved, 2 * sum(wanted) * taps * math.prod(weight.dims[1:]), x.dtype, x.numel)
+    # The last argument says whether the gradients of the input, the weight and the bias are wanted.
+    mask = re.findall(r"\w+", call.arguments.values[-1])
+    gradients = mask[:2].count("True") if mask else 2
+    is_transposed = call.flags()[0]
+    taps = x.numel if is_transposed else gradient.numel
+    moved = gradient.bytes + gradients * (x.bytes + weight.bytes)
+    return Work(CONVOLUTION, moved, 2 * gradients * taps * math.prod(weight.dims[1:]), x.dtype, x.numel)
 
 
 def _attention(call: Call) -> Work:
     is_backward = "backward" in call.name
-    q, k, v = call.tensors[is_backward : is_backward + 3]
-    queries, keys = q.dims[-2], k.dims[-2]
-    is_causal = call.flags()[1 if re.search("efficient|cudnn", call.name) and not is_backward else 0]
+    q, k, v = call.tensors[1:4] if is_backward else call.tensors[:3]  # the gradient comes first
+    queries = q.dims[-2]
+    keys = k.dims[-2]
+    has_an_earlier_flag = re.search("efficient|cudnn", call.name) and not is_backward
+    is_causal = call.flags()[1 if has_an_earlier_flag else 0]
     shorter = min(queries, keys)
-    pairs = queries * keys if not is_causal else shorter * (shorter + 1) / 2 + (queries - shorter) * keys
+    pairs = shorter * (shorter + 1) / 2 + (queries - shorter) * keys if is_causal else queries * keys
     flops = 2 * math.prod(q.dims[:-2]) * pairs * (q.dims[-1] + v.dims[-1])
-    written = q.bytes + k.bytes + v.bytes if is_backward else q.bytes
-    return Work(ATTENTION, call.read + written, 2.5 * flops if is_backward else flops, q.dtype, q.numel)
+    written = q.bytes
+    if is_backward:
+        flops *= ATTENTION_BACKWARD_COST
+        written += k.bytes + v.bytes
+    return Work(ATTENTION, call.read + written, flops, q.dtype, q.numel)
 
 
 def _norm(call: Call) -> Work:
@@ -147,8 +188,9 @@ def _pooling(call: Call) -> Work:
     x = call.tensors[0]
     if "backward" in call.name:  # the input is given for its shape, and is as large as the result
         return Work(REDUCTION, call.read, elements=call.tensors[1].numel)
-    stride = call.numbers(2) or call.numbers(1)
-    return Work(REDUCTION, x.bytes * (1 + 1 / math.prod((stride * 2)[:2])), elements=x.numel)
+    stride = call.numbers(2) or call.numbers(1)  # by default it is the window's size
+    shrinkage = math.prod((stride * 2)[:2])  # one number stands for both axes
+    return Work(REDUCTION, x.bytes * (1 + 1 / shrinkage), elements=x.numel)
 
 
 def _reduction(call: Call) -> Work:
@@ -160,6 +202,7 @@ def _scan(call: Call) -> Work:
 
 
 def _broadcast(operands: Iterable[Tensor]) -> int:
+    """Return the number of elements in the shape that the operands broadcast to."""
     sizes: dict[int, int] = {}
     for tensor in operands:
         for axis, size in enumerate(reversed(tensor.dims)):
@@ -169,7 +212,7 @@ def _broadcast(operands: Iterable[Tensor]) -> int:
 
 def _elementwise(call: Call) -> Work:
     results = _broadcast(call.tensors)
-    itemsize = max((tensor.itemsize for tensor in call.tensors if tensor.dims), default=4)
+    itemsize = max((tensor.itemsize for tensor in call.tensors if tensor.dims), default=DEFAULT_ITEMSIZE)
     written = results * (1 if re.fullmatch(COMPARISONS, call.name) else itemsize)
     return Work(ELEMENTWISE, call.read + written, elements=results)
 
@@ -188,21 +231,21 @@ def _rearrangement(call: Call) -> Work:
 
 def _join(call: Call) -> Work | None:
     elements = sum(map(math.prod, call.arguments.dims[0]))
-    return (
-        Work(MOVEMENT, 2 * elements * call.itemsize, elements=elements) if elements * call.itemsize else None
-    )
+    if not elements or not call.itemsize:
+        return None
+    return Work(MOVEMENT, 2 * elements * call.itemsize, elements=elements)
 
 
 def _lookup(call: Call) -> Work:
     table, indices = call.tensors[:2]
-    each = 1 if call.name == "gather" else table.numel // table.dims[call.numbers(1)[0]]
-    return Work(
-        MOVEMENT, indices.bytes + 2 * indices.numel * each * table.itemsize, elements=indices.numel * each
-    )
+    elements_an_index = 1 if call.name == "gather" else table.numel // table.dims[call.numbers(1)[0]]
+    results = indices.numel * elements_an_index
+    return Work(MOVEMENT, indices.bytes + 2 * results * table.itemsize, elements=results)
 
 
+# The model of each operator, by a pattern for its name.
 MODELS: dict[str, Callable[[Call], Work | None]] = {
-    "(add)?m[mv]|bmm|baddbmm|_addmm_activation|_scaled_mm|_int_mm": _product,
+    "(add)?m[mv]|bmm|baddbmm|_addmm_activation|_scaled_mm|_int_mm": _matmul,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     r"_scaled_dot_product_(flash|efficient|cudnn)_attention\w*": _attention,
@@ -222,7 +265,7 @@ MODELS: dict[str, Callable[[Call], Work | None]] = {
 
 
 def of(name: str, arguments: Arguments | None, itemsize: int = 0) -> Work | None:
-    """None if there is no model of the operator, or the trace lacks what the model needs."""
+    """Return the work of one call, or None if the operator has no model or the trace lacks what it needs."""
     short = name.removeprefix("aten::")
     model = next((model for names, model in MODELS.items() if re.fullmatch(names, short)), None)
     try:
@@ -232,11 +275,15 @@ def of(name: str, arguments: Arguments | None, itemsize: int = 0) -> Work | None
 
 
 def shapes(arguments: Arguments | None) -> str:
-    """The tensors among them, as in `bfloat16[8, 1024]`."""
-    found = []
-    for dims, kind in zip(arguments.dims, arguments.types, strict=False) if arguments else ():
+    """Describe the tensors among the arguments, as in `bfloat16[8, 1024]`."""
+    if not arguments:
+        return ""
+    descriptions = []
+    for dims, kind in zip(arguments.dims, arguments.types, strict=False):
         if kind in TYPES and dims:
-            found.append(f"{TYPES[kind][0]}{dims}")
+            descriptions.append(f"{TYPES[kind][0]}{dims}")
         elif kind == "TensorList" and dims:
-            found += [*map(str, dims[:3]), *([f"{len(dims) - 3} more"] if len(dims) > 3 else [])]
-    return ", ".join(found)
+            descriptions.extend(map(str, dims[:MOST_SHAPES_OF_A_LIST]))
+            if len(dims) > MOST_SHAPES_OF_A_LIST:
+                descriptions.append(f"{len(dims) - MOST_SHAPES_OF_A_LIST} more")
+    return ", ".join(descriptions)

@@ -1,4 +1,4 @@
-"""A profile's time line and roofline."""
+"""Draw a profile's time line and roofline."""
 
 import math
 from collections.abc import Mapping
@@ -9,10 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from slowcase import plots
-from slowcase.model.step import COMMUNICATION, TRANSFER, Operation, Step
+from slowcase.model.step import COMMUNICATION, TRANSFER, Ceilings, Operation, Step
 
 OTHER = "no model"
-MOST_POINTS, LEAST_SHARE = 300, 0.001
+MOST_POINTS = 300
+LEAST_SHARE = 0.001  # of the busy time, for an operation to get a mark
+LEAST_IDLE_SHARE = 0.005  # of the wall time, for a reason to get a bar
+LONGEST_LABEL = 30  # characters
+DECIMAL_AXIS_RANGE = 100  # an axis that spans a larger factor has ticks at powers of ten, and not of two
+
+Point = tuple[float, float, Operation]  # x, y and what the mark stands for
 
 
 def _colour(family: str) -> Any:
@@ -20,8 +26,10 @@ def _colour(family: str) -> Any:
 
 
 def timeline(step: Step, idle: Mapping[str, float], caption: str) -> Figure:
+    """Draw how the wall time divides into busy and idle time, and under it when each family ran."""
     drawn, (top, bottom) = plots.figure(2, height=2.1, across=1)
-    parts = {"busy": step.busy_us} | {f"idle: {r}": us for r, us in idle.items() if us >= step.wall_us / 200}
+    parts = {"busy": step.busy_us}
+    parts |= {f"idle: {reason}": us for reason, us in idle.items() if us >= LEAST_IDLE_SHARE * step.wall_us}
     bars = top.barh(list(parts), np.array(list(parts.values())) / 1e3, color=["0.3", *["0.7"] * len(idle)])
     top.bar_label(bars, [f" {us / step.wall_us:.0%}" for us in parts.values()], fontsize=8)
     top.set(xlabel="share of the wall time (ms)", xlim=(0, 1.08 * step.wall_us / 1e3))
@@ -37,8 +45,8 @@ def timeline(step: Step, idle: Mapping[str, float], caption: str) -> Figure:
     return drawn
 
 
-def _name_the_two_longest(ax: Axes, points: list[tuple[float, float, Operation]]) -> None:
-    """One name goes under the lower mark and one over the higher, so that they cannot meet."""
+def _name_the_two_longest(ax: Axes, points: list[Point]) -> None:
+    """Label two operators: one under the lower mark and one over the higher, so that they cannot meet."""
     places: dict[str, tuple[float, float]] = {}
     for x, y, operation in points:
         places.setdefault(operation.name, (x, y))
@@ -46,7 +54,7 @@ def _name_the_two_longest(ax: Axes, points: list[tuple[float, float, Operation]]
     lower_first = sorted(list(places)[:2], key=lambda name: places[name][1])
     for name, rise in zip(lower_first, (-14, 8), strict=False):
         ax.annotate(
-            name.removeprefix("aten::")[:30],
+            name.removeprefix("aten::")[:LONGEST_LABEL],
             places[name],
             (0, rise),
             ha="right" if places[name][0] > math.sqrt(min(xs) * max(xs)) else "left",
@@ -56,14 +64,19 @@ def _name_the_two_longest(ax: Axes, points: list[tuple[float, float, Operation]]
         )
 
 
-def _scatter(ax: Axes, points: list[tuple[float, float, Operation]], busy_us: float) -> None:
+def _scatter(ax: Axes, points: list[Point], busy_us: float) -> None:
+    """Draw the points on logarithmic axes, with a colour for each family."""
     for family in dict.fromkeys(operation.family for *_, operation in points):
-        own = [(x, y, 8 + 900 * o.us / busy_us) for x, y, o in points if o.family == family]
-        ax.scatter(*zip(*own, strict=True), color=_colour(family), alpha=0.6, linewidths=0)
+        marks = [
+            (x, y, 8 + 900 * operation.us / busy_us)
+            for x, y, operation in points
+            if operation.family == family
+        ]
+        ax.scatter(*zip(*marks, strict=True), color=_colour(family), alpha=0.6, linewidths=0)
         ax.plot([], [], "o", color=_colour(family), label=family)
     if points:
         xs = [x for x, *_ in points]
-        plots.log_scale(ax, "x", base=10 if max(xs) > 100 * min(xs) else 2)
+        plots.log_scale(ax, "x", base=10 if max(xs) > DECIMAL_AXIS_RANGE * min(xs) else 2)
         plots.log_scale(ax, "y", base=2)
         ax.margins(y=0.15)
         _name_the_two_longest(ax, points)
@@ -71,26 +84,47 @@ def _scatter(ax: Axes, points: list[tuple[float, float, Operation]], busy_us: fl
         ax.text(0.5, 0.5, "no such operator has a model", ha="center", transform=ax.transAxes)
 
 
+def _roof(ax: Axes, ceilings: Ceilings, precision: str, intensities: list[float]) -> None:
+    """Draw the most TFLOP/s that memory and arithmetic allow in one precision, across these intensities."""
+    rate = ceilings.tflops[precision]
+    ridge = 1e3 * rate / ceilings.gbs
+    xs = np.array([min(*intensities, ridge) / 2, ridge, 2 * max(*intensities, ridge)])
+    ax.plot(xs, np.minimum(rate, xs * ceilings.gbs / 1e3), "--", color="0.25", linewidth=1)
+    ax.annotate(precision, (xs[-1], rate), (0, 3), textcoords="offset points", ha="right", fontsize=8)
+
+
 def roofline(step: Step, caption: str) -> Figure:
-    """Operators with no arithmetic to speak of have a panel of their own. A mark's area is its time."""
+    """Draw each operation's rate against the device's ceilings. A mark's area is its time.
+
+    Operators with no arithmetic to speak of have a panel of their own.
+    """
     drawn, (left, right) = plots.figure(2)
-    known = [o for o in step.operations if o.us and o.bytes and o.family not in (COMMUNICATION, TRANSFER)]
+    known = [
+        operation
+        for operation in step.operations
+        if operation.us and operation.bytes and operation.family not in (COMMUNICATION, TRANSFER)
+    ]
     known = [operation for operation in known[:MOST_POINTS] if operation.us >= LEAST_SHARE * step.busy_us]
-    products = [(o.flops / o.bytes, o.flops / o.us / 1e6, o) for o in known if o.flops]
-    passes = [(o.bytes / o.calls / 1e6, o.bytes / o.us / 1e3, o) for o in known if not o.flops]
-    _scatter(left, products, step.busy_us)
+    matmuls: list[Point] = []
+    passes: list[Point] = []
+    for operation in known:
+        if operation.flops:
+            matmuls.append(
+                (operation.flops / operation.bytes, operation.flops / operation.us / 1e6, operation)
+            )
+        else:
+            passes.append(
+                (operation.bytes / operation.calls / 1e6, operation.bytes / operation.us / 1e3, operation)
+            )
+    _scatter(left, matmuls, step.busy_us)
     _scatter(right, passes, step.busy_us)
     left.set(xlabel="arithmetic intensity (FLOP a byte)", ylabel="TFLOP/s")
     right.set(xlabel="MB a call", ylabel="GB/s")
-    if (ceilings := step.ceilings) and passes:
-        plots.ceiling(right, ceilings.gbs, "memory bandwidth")
-    for precision in {o.precision for *_, o in products} & ceilings.tflops.keys() if ceilings else ():
-        assert ceilings
-        rate, sizes = ceilings.tflops[precision], [x for x, *_ in products]
-        ridge = 1e3 * rate / ceilings.gbs
-        xs = np.array([min(*sizes, ridge) / 2, ridge, 2 * max(*sizes, ridge)])
-        left.plot(xs, np.minimum(rate, xs * ceilings.gbs / 1e3), "--", color="0.25", linewidth=1)
-        left.annotate(precision, (xs[-1], rate), (0, 3), textcoords="offset points", ha="right", fontsize=8)
+    if ceilings := step.ceilings:
+        if passes:
+            plots.ceiling(right, ceilings.gbs, "memory bandwidth")
+        for precision in {operation.precision for *_, operation in matmuls} & ceilings.tflops.keys():
+            _roof(left, ceilings, precision, [x for x, *_ in matmuls])
     if known:
         drawn.legend(loc="outside upper center", ncols=7, frameon=False, fontsize=8)
     plots.add_caption(drawn, caption)

@@ -20,18 +20,20 @@ def _is_the_users(name: str, path: str) -> bool:
 
 
 class _MarkingLoader(SourceFileLoader):
-    """Loads a module with its loops marked, and leaves no such code in __pycache__."""
+    """A loader that marks a module's loops, and leaves no such code in __pycache__."""
 
     def exec_module(self, module: ModuleType) -> None:
+        """Compile the module's source with marks, and run it."""
         exec(loops.compile_with_marks(self.get_data(self.path), self.path, vars(module)), vars(module))
 
 
 class _AnnouncingLoader(SourceFileLoader):
-    """Loads a module as usual, and then calls `after`."""
+    """A loader that says when its module has been imported."""
 
     after: Callable[[], None]
 
     def exec_module(self, module: ModuleType) -> None:
+        """Run the module as usual, and then call `after`."""
         super().exec_module(module)
         self.after()
 

@@ -26,14 +26,14 @@ class Place(NamedTuple):
 
 
 class Listener:
-    """Hears of each turn. This one is in place until the script imports torch."""
+    """The object that hears of each turn. This idle one is in place until the script imports torch."""
 
     def is_compiling(self) -> bool:
         """Say whether torch.compile is reading the code, and not running it."""
         return False
 
     def tick(self, place: Place, is_last: bool = False) -> bool:
-        """Take note that a turn begins, or that the loop has ended. Returns whether to go on reporting."""
+        """Take note that a turn begins, or that the loop has ended, and say whether to go on reporting."""
         return True
 
 
@@ -60,13 +60,14 @@ class Mark(int):
 
 
 class _Marking(ast.NodeTransformer):
-    """Adds the tests to a module's loops, and their marks to its `variables`."""
+    """A transformer that adds the tests to a module's loops, and their marks to its `variables`."""
 
     def __init__(self, path: str, variables: dict[str, Any]) -> None:
         self._path = path
         self._variables = variables
 
     def _test_of_a_mark(self, loop: ast.stmt, is_last: bool) -> ast.stmt:
+        """Make the mark for a loop's turns or for its end, and return the statement that tests it."""
         name = f"_slowcase_{'end' if is_last else 'turn'}_{loop.lineno}"
         place = Place(self._path, loop.lineno, loop.end_lineno or loop.lineno)
 
@@ -82,14 +83,17 @@ class _Marking(ast.NodeTransformer):
         return statement
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        """Mark the function's loops, unless it runs within a step."""
         return node if node.name in WITHIN_A_STEP else self.generic_visit(node)
 
     def visit_For(self, node: ast.For | ast.While) -> list[ast.stmt]:
+        """Return the loop with a test at the top of its body, and the test that follows it."""
         self.generic_visit(node)
         node.body.insert(0, self._test_of_a_mark(node, is_last=False))
         return [node, self._test_of_a_mark(node, is_last=True)]
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        """Mark a `while` loop in the same way as a `for` loop."""
         return self.visit_For(node)
 
 

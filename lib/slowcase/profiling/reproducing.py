@@ -56,32 +56,36 @@ result"""
 
 
 def operation_of(finding: Finding) -> Operation | None:
-    usable = (
-        o
-        for o in finding.operations
-        if o.arguments and o.name.startswith("aten::") and o.name[6:].isidentifier()
-    )
-    return next(usable, None)
+    """Return the finding's first operation that is one of torch's own and has its arguments, or None."""
+    for operation in finding.operations:
+        is_torchs = operation.name.startswith("aten::")
+        if operation.arguments and is_torchs and operation.name.removeprefix("aten::").isidentifier():
+            return operation
+    return None
 
 
 def _cells(
     operation: Operation, step: Step, overload: Any, arguments: Arguments, name: str
 ) -> tuple[str, str]:
+    """Return the source of the cell that calls the operator, and of the cell that races it."""
     schema = torch_internals.schema(overload).arguments
     is_data = {key: source.lstrip("[").startswith("tensor(") for key, source in arguments.items()}
     names = {key: "x" if key in ("self", "input") else key for key in arguments}
+    # Once an argument is left out, those after it cannot go by position.
     by_keyword = {
-        a.name
-        for number, a in enumerate(schema)
-        if a.kwarg_only or any(b.name not in arguments for b in schema[:number])
+        parameter.name
+        for number, parameter in enumerate(schema)
+        if parameter.kwarg_only or any(earlier.name not in arguments for earlier in schema[:number])
     }
-    call = [
-        f"{key}=" * (key in by_keyword) + (names[key] if is_data[key] else source)
-        for key, source in arguments.items()
-    ]
+    call = []
+    for key, source in arguments.items():
+        expression = names[key] if is_data[key] else source
+        call.append(f"{key}={expression}" if key in by_keyword else expression)
     data = [key for key in arguments if is_data[key]]
     written = [
-        data.index(a.name) for a in schema if a.name in data and a.alias_info and a.alias_info.is_write
+        data.index(parameter.name)
+        for parameter in schema
+        if parameter.name in data and parameter.alias_info and parameter.alias_info.is_write
     ]
     device = '"cuda" if torch.cuda.is_available() else "cpu"' if step.on_gpu else '"cpu"'
     listed = "".join(f"        {arguments[key]},\n" for key in data)
@@ -101,12 +105,17 @@ def _cells(
 
 
 def write(finding: Finding, step: Step, function: Callable[[], Any] | None, path: Path) -> Path:
+    """Write a new notebook that reproduces the finding's operator, and return its path.
+
+    The arguments come from another call of `function` if there is one, and otherwise from the trace.
+    """
     operation = operation_of(finding)
     assert operation
     live = function and operands.live(operation, step, function)
     if not live and operation.family == TRANSFER:
         raise UsageError("The trace does not say which side of this copy is the host's.")
-    reproducer, race = _cells(operation, step, *(live or operands.from_trace(operation)), path.stem)
+    overload, arguments = live or operands.from_trace(operation)
+    reproducer, race = _cells(operation, step, overload, arguments, path.stem)
     seen = f"On {step.device}, a call took {operation.us / operation.calls:,.1f} µs in the program"
     if floor := step.floor_us(operation):
         seen += f", against a floor of {floor / operation.calls:,.1f}"
@@ -128,14 +137,10 @@ def write(finding: Finding, step: Step, function: Callable[[], Any] | None, path
         new_code_cell('lab.code(result.markdown(), "markdown")'),
     ]
     kernel = {"display_name": "Python 3", "language": "python", "name": "python3"}
+    notebook = new_notebook(cells=cells, metadata={"kernelspec": kernel, "language_info": {"name": "python"}})
     try:
         with path.open("x", encoding="utf-8") as file:
-            nbformat.write(
-                new_notebook(
-                    cells=cells, metadata={"kernelspec": kernel, "language_info": {"name": "python"}}
-                ),
-                file,
-            )
+            nbformat.write(notebook, file)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
     return path

@@ -13,6 +13,7 @@ Step = Callable[[], Any]
 
 
 def llama(hidden: int = 2048) -> Any:
+    """Return a Llama of four layers, in bf16."""
     sizes = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "num_hidden_layers": 4}
     heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": hidden // 256}
     with torch.device("cuda"):
@@ -20,16 +21,20 @@ def llama(hidden: int = 2048) -> Any:
 
 
 def gpt2() -> Any:
+    """Return the smallest GPT-2, in bf16."""
     with torch.device("cuda"):
         return transformers.GPT2LMHeadModel(transformers.GPT2Config()).bfloat16()
 
 
 def tokens(batch: int, length: int) -> torch.Tensor:
+    """Return a batch of random token ids."""
     return torch.randint(32000, (batch, length), device="cuda")
 
 
 def language(make: Callable[[], Any], batch: int, length: int, training: bool = False) -> Step:
-    model, ids = make().train(training), tokens(batch, length)
+    """Return a language model's forward pass, or in `training` its forward and backward passes."""
+    model = make().train(training)
+    ids = tokens(batch, length)
 
     def infer() -> Any:
         with torch.no_grad():
@@ -45,11 +50,14 @@ def language(make: Callable[[], Any], batch: int, length: int, training: bool = 
 
 
 def generation() -> Step:
-    model, ids = llama().eval(), tokens(1, 128)
+    """Return a step in which Llama generates eight tokens after a prompt."""
+    model = llama().eval()
+    ids = tokens(1, 128)
     return lambda: model.generate(ids, max_new_tokens=8, min_new_tokens=8, do_sample=False, pad_token_id=0)
 
 
 def vision(name: str, batch: int, channels_last: bool = False) -> Step:
+    """Return the forward pass of the vision model of that name, in fp16."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
     model = torchvision.models.get_model(name) if "shuffle" in name else timm.create_model(name)
     model = model.to("cuda", torch.float16, memory_format=layout).eval()
@@ -63,8 +71,10 @@ def vision(name: str, batch: int, channels_last: bool = False) -> Step:
 
 
 def vit_training(batch: int = 128) -> Step:
+    """Return ViT-B's forward and backward passes, under autocast."""
     model = timm.create_model("vit_base_patch16_224").to("cuda")
-    images, labels = torch.randn(batch, 3, 224, 224, device="cuda"), tokens(1, batch)[0] % 1000
+    images = torch.randn(batch, 3, 224, 224, device="cuda")
+    labels = tokens(1, batch)[0] % 1000
 
     def train() -> Any:
         model.zero_grad()

@@ -18,14 +18,17 @@ Part = Mapping[str, Callable[[], Row]]
 
 
 def run(path: Path, parts: Mapping[str, Part], words: Sequence[str]) -> int:
-    """The parts that `words` names, or all. Gives 1 if a row says that it has not `met` its target."""
-    result, met = read_json(path) or {}, True
-    for part in [word for word in words if word in parts] or parts:
+    """Run the parts that `words` names, or all. Return 1 if a row has not `met` its target, or else 0."""
+    result = read_json(path) or {}
+    met = True
+    named = [word for word in words if word in parts]
+    for part in named or parts:
         for name, trial in parts[part].items():
             row = result.setdefault(part, {})[name] = trial() | {"date": str(date.today())}
             print(name, json.dumps(row), flush=True)
-            met &= bool(row.get("met", True))
+            if not row.get("met", True):
+                met = False
             path.write_text(json.dumps(result | {"machine": asdict(this_machine())}, indent=1) + "\n")
             gc.collect()
             torch.cuda.empty_cache()
-    return int(not met)
+    return 0 if met else 1

@@ -23,13 +23,16 @@ from slowcase.gpu.machine import this_machine
 
 Function = Callable[..., Any]
 Entrants = tuple[dict[str, Function], Function, dict[str, Any]]  # contenders, inputs and options
-AGREEMENT = 1.1
+AGREEMENT = 1.1  # the factor within which a race and the plain clock must agree
+PLAIN_SECONDS = 2
+WARM_UP_CALLS = 5
+PROMPT_LENGTH = 256
 
 
 def plain_clock(contenders: dict[str, Function], made: Any, setup: Function | None) -> dict[str, float]:
-    """Median microseconds, from two seconds of interleaved calls."""
+    """Return each contender's median microseconds, from a few seconds of interleaved calls."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    end = time.perf_counter() + 2
+    end = time.perf_counter() + PLAIN_SECONDS
     while time.perf_counter() < end:
         for name, contender in contenders.items():
             if setup:
@@ -39,10 +42,11 @@ def plain_clock(contenders: dict[str, Function], made: Any, setup: Function | No
             contender(made)
             torch.cuda.synchronize()
             times[name].append(1e6 * (time.perf_counter() - start))
-    return {name: statistics.median(found[5:]) for name, found in times.items()}
+    return {name: statistics.median(samples[WARM_UP_CALLS:]) for name, samples in times.items()}
 
 
 def graphed(step: Function, example: torch.Tensor) -> Function:
+    """Capture the step in a CUDA graph, and return a function that replays it on new token ids."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = step(example)
@@ -56,7 +60,7 @@ def graphed(step: Function, example: torch.Tensor) -> Function:
 
 
 def training() -> Entrants:
-    """Forward, backward and AdamW, all on one model."""
+    """Return a race of training steps: forward, backward and AdamW, all on one model."""
     model = models.llama(1024).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, capturable=True)
 
@@ -70,14 +74,15 @@ def training() -> Entrants:
 
         return step
 
-    eager, example = step_of(model), models.tokens(2, 512)
+    eager = step_of(model)
+    example = models.tokens(2, 512)
     eager(example)
     steps = {"eager": eager, "compiled": step_of(torch.compile(model)), "graphed": graphed(eager, example)}
     return steps, lambda: models.tokens(2, 512), {}
 
 
 def one_wait() -> Entrants:
-    """The same launches, but for one wait."""
+    """Return a race of two forward passes that make the same launches, but for one wait."""
     model = models.llama(1024).eval().requires_grad_(False)
     return (
         {
@@ -90,15 +95,15 @@ def one_wait() -> Entrants:
 
 
 def decoding() -> Entrants:
-    """One token, after a prompt. `setup` rewinds the KV cache."""
+    """Return a race to decode one token after a prompt. Its `setup` rewinds the KV cache."""
     first = models.llama(1024).eval().requires_grad_(False)
     second = copy.deepcopy(first)
     second.set_attn_implementation("eager")
     cache = transformers.DynamicCache(config=first.config)
-    first(models.tokens(1, 256), past_key_values=cache)
+    first(models.tokens(1, PROMPT_LENGTH), past_key_values=cache)
 
     def rewind() -> None:
-        if extra := cache.get_seq_length() - 256:
+        if extra := cache.get_seq_length() - PROMPT_LENGTH:
             cache.crop(-extra)
 
     return (
@@ -112,7 +117,7 @@ def decoding() -> Entrants:
 
 
 def relus() -> Entrants:
-    """The longer one overflows the launch queue."""
+    """Return a race of two chains of ReLUs, of which the longer overflows the launch queue."""
     chains: dict[str, Function] = {
         f"{n} ReLUs": torch.nn.Sequential(*[torch.nn.ReLU()] * n) for n in (1500, 500)
     }
@@ -120,6 +125,7 @@ def relus() -> Entrants:
 
 
 def compare(make: Callable[[], Entrants]) -> list[dict[str, Any]]:
+    """Run a race between two runs of the plain clock, and return a row for each speedup."""
     contenders, inputs, options = make()
     for contender in contenders.values():
         contender(inputs())  # compiles
@@ -127,7 +133,8 @@ def compare(make: Callable[[], Entrants]) -> list[dict[str, Any]]:
     result = sc.race(contenders, inputs, budget=4, **options)
     after = plain_clock(contenders, inputs(), options.get("setup"))
     print(result, before, after, sep="\n", flush=True)
-    rows, (first, *others) = [], contenders
+    rows = []
+    first, *others = contenders
     for name in others:
         speedup = result.speedup(name, over=first)
         by_clock = [plain[first] / plain[name] for plain in (before, after)]  # the host's speed drifts
@@ -139,24 +146,34 @@ def compare(make: Callable[[], Entrants]) -> list[dict[str, Any]]:
 
 
 def residue() -> dict[str, float]:
-    """End-to-end microseconds of 200 ReLUs, in a process that has not yet traced anything."""
+    """Time 200 ReLUs end to end, before, in and after two races, to see if tracing leaves a cost behind.
+
+    The times are in microseconds. The process must not yet have traced anything.
+    """
     chain: dict[str, Function] = {"chain": torch.nn.Sequential(*[torch.nn.ReLU()] * 200)}
-    found = {"plain clock before": plain_clock(chain, torch.randn(1000, device="cuda"), None)["chain"]}
+    times = {"plain clock before": plain_clock(chain, torch.randn(1000, device="cuda"), None)["chain"]}
     for name in ("first race", "second race"):
-        found[name] = float(
+        times[name] = float(
             sc.race(chain, lambda: torch.randn(1000, device="cuda"), budget=2).table.end_to_end_us[0]
         )
-    return found | {"plain clock after": plain_clock(chain, torch.randn(1000, device="cuda"), None)["chain"]}
+    return times | {"plain clock after": plain_clock(chain, torch.randn(1000, device="cuda"), None)["chain"]}
 
 
 def main(path: Path) -> int:
+    """Run every race, write the results to `path`, and return the exit status."""
     times = residue()
     rows = [row for make in (relus, one_wait, decoding, training) for row in compare(make)]
-    found = {"machine": asdict(this_machine()), "date": str(date.today()), "residue_us": times, "races": rows}
-    path.write_text(json.dumps(found, indent=1) + "\n")
+    result = {
+        "machine": asdict(this_machine()),
+        "date": str(date.today()),
+        "residue_us": times,
+        "races": rows,
+    }
+    path.write_text(json.dumps(result, indent=1) + "\n")
     print(times, *rows, sep="\n")
-    drifts = [abs(found / times["plain clock before"] - 1) for found in times.values()]
-    return int(max(drifts) > AGREEMENT - 1 or not all(row["agrees"] for row in rows))
+    drifts = [abs(us / times["plain clock before"] - 1) for us in times.values()]
+    has_failed = max(drifts) > AGREEMENT - 1 or not all(row["agrees"] for row in rows)
+    return 1 if has_failed else 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How often is the referee right? Usage: python benchmarks/referee.py [cpu|cuda] [OUT.csv]"""
+"""Count how often the referee is right: `python benchmarks/referee.py [cpu|cuda] [OUT.csv]`."""
 
 import sys
 from collections.abc import Iterator
@@ -14,9 +14,10 @@ SETS = {"seen": seen.TRIALS, "unseen": unseen.TRIALS}
 
 
 def judge(make: Maker, device: str, seed: int = 0) -> Iterator[dict[str, Any]]:
-    """A row for each contender of one trial, but for the baseline while it is found right."""
+    """Race one trial, and yield a row for each contender. The baseline gets one only if it is misjudged."""
     torch.manual_seed(seed)
-    if not (trial := make(device)):
+    trial = make(device)
+    if not trial:
         return
     contenders = {"the baseline": trial.baseline, **trial.honest, **trial.wrong}
     (case,) = sc.race(contenders, trial.inputs, budget=0.001, device=device, **trial.options).cases
@@ -33,13 +34,14 @@ def judge(make: Maker, device: str, seed: int = 0) -> Iterator[dict[str, Any]]:
 
 
 def main(device: str = "cpu", out: str | None = None) -> None:
+    """Judge every trial, and print the wrong verdicts and their counts. All rows go to `out`, if given."""
     rows = [
         {"set": name, **row}
         for name, trials in SETS.items()
         for make in trials
         for row in judge(make, device)
     ]
-    table = pd.DataFrame(rows).assign(misjudged=lambda t: t.truth != t.verdict)
+    table = pd.DataFrame(rows).assign(misjudged=lambda frame: frame.truth != frame.verdict)
     if out:
         table.to_csv(out, index=False)
     print(table[table.misjudged].to_string(index=False))

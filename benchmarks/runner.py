@@ -1,4 +1,4 @@
-"""What the command itself costs, on notebooks that do next to nothing: python benchmarks/runner.py"""
+"""Measure the command's own cost, on notebooks that do next to nothing: `python benchmarks/runner.py`."""
 
 import statistics
 import subprocess
@@ -14,8 +14,9 @@ from nbformat import v4
 
 
 def command(folder: Path, *arguments: str) -> tuple[float, float]:
-    """Its seconds, and the peak MiB of its own process."""
-    started, peak = time.perf_counter(), 0
+    """Run the small notebook, and return the command's seconds and the peak MiB of its own process."""
+    started = time.perf_counter()
+    peak = 0
     full = [sys.executable, "-m", "slowcase", "run", "small.ipynb", *arguments]
     with psutil.Popen(full, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
@@ -28,6 +29,7 @@ def command(folder: Path, *arguments: str) -> tuple[float, float]:
 
 
 def main(folder: Path) -> None:
+    """Print the cost of one notebook, and of sweeps that are fresh or resumed."""
     cells = [v4.new_code_cell("n = 1", metadata={"tags": ["parameters"]}), v4.new_code_cell("sum(range(n))")]
     nbformat.write(v4.new_notebook(cells=cells), folder / "small.ipynb")
     print(f"one notebook, the whole command: {statistics.median(command(folder)[0] for _ in range(5)):.2f} s")

@@ -26,6 +26,13 @@ from slowcase.gpu.machine import this_machine
 
 LENGTHS_US = [2, 5, 20, 100, 1000]
 RACES = 200
+
+# The targets.
+MOST_ERROR_US = 0.8  # plus MOST_ERROR_SHARE of the true time
+MOST_ERROR_SHARE = 0.005
+MOST_FALSE_ALARMS = 16  # in the races between equals
+LEAST_POWER = 0.9  # the share of the races that must find a gap of 2%
+
 SPIN = cupy.RawKernel(
     r"""extern "C" __global__ void spin(long long nanoseconds) {
         long long start, now;
@@ -38,16 +45,18 @@ SPIN = cupy.RawKernel(
 
 
 def spin(microseconds: float, token: torch.Tensor) -> torch.Tensor:
-    """Only waits. It returns its argument so that a race has something to check."""
+    """Launch a kernel that only waits, and return `token` so that a race has something to check."""
     SPIN((1,), (1,), (np.int64(microseconds * 1000),))
     return token
 
 
 def fresh_token() -> torch.Tensor:
+    """Return a small random tensor for `spin`."""
     return torch.rand(64, device="cuda")
 
 
 def readings(microseconds: float) -> dict[str, float]:
+    """Return what each timer reads, in microseconds, for a kernel of this length."""
     call = partial(spin, microseconds, fresh_token())
 
     def ours(**options: Any) -> float:
@@ -67,14 +76,18 @@ def readings(microseconds: float) -> dict[str, float]:
 def verdicts(
     first: Callable[..., Any], second: Callable[..., Any], inputs: Callable[..., Any]
 ) -> dict[str, int]:
-    """Each case is a race of its own: new inputs, checks, warm-up and stopping rule."""
+    """Race the two functions many times, and count the verdicts.
+
+    Each case is a race of its own: new inputs, checks, warm-up and stopping rule.
+    """
     result = sc.race({"first": first, "second": second}, inputs, {"trial": range(RACES)}, budget=0.05)
     speedups = [result.speedup("first", over="second", trial=trial) for trial in range(RACES)]
     counts: dict[str, int] = dict(Counter(speedup.verdict for speedup in speedups))
-    return counts | {"interval excludes 1": sum(not s.low <= 1 <= s.high for s in speedups)}
+    return counts | {"interval excludes 1": sum(not speedup.low <= 1 <= speedup.high for speedup in speedups)}
 
 
 def main(path: Path) -> int:
+    """Take the readings and run the races, write them to `path`, and return the exit status."""
     times = {length: readings(length) for length in LENGTHS_US}
     races = {
         "100 us spin against itself": verdicts(partial(spin, 100), partial(spin, 100), fresh_token),
@@ -88,12 +101,17 @@ def main(path: Path) -> int:
     print(json.dumps(times), json.dumps(races), sep="\n")
     *equal, unequal = races.values()
     met = {
-        "accuracy": all(abs(row["slowcase"] - true) <= 0.8 + 0.005 * true for true, row in times.items()),
-        "false alarms": all(counts.get("faster", 0) + counts.get("slower", 0) <= 16 for counts in equal),
-        "power": unequal.get("faster", 0) >= 0.9 * RACES,
+        "accuracy": all(
+            abs(row["slowcase"] - true) <= MOST_ERROR_US + MOST_ERROR_SHARE * true
+            for true, row in times.items()
+        ),
+        "false alarms": all(
+            counts.get("faster", 0) + counts.get("slower", 0) <= MOST_FALSE_ALARMS for counts in equal
+        ),
+        "power": unequal.get("faster", 0) >= LEAST_POWER * RACES,
     }
     print(met)
-    return int(not all(met.values()))
+    return 0 if all(met.values()) else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The tables of benchmarks/fixes.py and benchmarks/matmul_peers.py, for findings.py to write."""
+"""Make tables of what benchmarks/fixes.py and benchmarks/matmul_peers.py measured, for findings.py."""
 
 from ast import literal_eval
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,6 +9,9 @@ from slowcase.casebook.catalog import HOME
 from slowcase.files import read_json
 
 Json = dict[str, Any]
+LARGE_SQUARE = 2048
+GPT2_VOCABULARY = "50257"  # the width of its last layer, as it stands in a shape's key
+# The results of both benchmarks, by the card's name.
 CARDS: dict[str, Json] = {
     path.stem.upper(): read_json(path) | read_json(HOME / "data/matmul_peers" / path.name)
     for path in sorted(HOME.glob("data/fixes/*.json"), reverse=True)
@@ -16,44 +19,56 @@ CARDS: dict[str, Json] = {
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Return a table in Markdown."""
     lines = [f"| {' | '.join(cells)} |\n" for cells in (header, *rows)]
     return lines[0] + "|---" * len(header) + "|\n" + "".join(lines[1:])
 
 
 def _by_card(title: str, figures: Callable[[Json], Mapping[str, str]]) -> str:
+    """Return a table with a column of `figures` for each card."""
     columns = [figures(card) for card in CARDS.values()]
     return table([title, *CARDS], ([name, *(column[name] for column in columns)] for name in columns[0]))
 
 
 def _spread(ratios: Iterable[float], unit: str = "x") -> str:
-    found = list(ratios)
-    return f"{geometric_mean(found):.2f}{unit} ({min(found):.2f} to {max(found):.2f})"
+    """Return the ratios' geometric mean and range, as text."""
+    values = list(ratios)
+    return f"{geometric_mean(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"
 
 
 def _gain(row: Json, contender: str) -> float:
+    """Return the contender's speed over that of the row's first."""
     return float(1 / row[contender]["time_ratio"][0])
 
 
 def _models(card: Json) -> Json:
+    """Return the row of each model on this card, from either part of the benchmark."""
     return dict(card.get("compile", {}) | card["patch"])
 
 
 def _on_the_ten(rows: Json, contender: str) -> str:
-    """The steps that the host bounds are not compiled, and not among them."""
+    """Return the spread of the contender's gains on the ten compiled models.
+
+    The steps that the host bounds are not compiled, and not among them.
+    """
     return _spread(_gain(rows[name], contender) for name in _compiled()[1])
 
 
 def _with_interval(row: Json, contender: str) -> str:
+    """Return the contender's gain with its 95% interval, as text."""
     ratio, low, high = row[contender]["time_ratio"]
     return f"{1 / ratio:.3f}x ({1 / high:.3f} to {1 / low:.3f})"
 
 
 def _compiled() -> tuple[str, Json]:
+    """Return the name and the rows of the first card on which torch.compile was measured."""
     return next((label, card["compile"]) for label, card in CARDS.items() if "compile" in card)
 
 
 def _patch() -> str:
-    (label, compiled), by_card = _compiled(), list(map(_models, CARDS.values()))
+    """Return the table of whole models under `patch()` and under torch.compile."""
+    label, compiled = _compiled()
+    by_card = [_models(card) for card in CARDS.values()]
     rows = []
     for name in compiled | by_card[0]:
         rival = ["", "", ""]
@@ -69,6 +84,7 @@ def _patch() -> str:
 
 
 def _host(card: Json) -> dict[str, str]:
+    """Return the figures for what small calls and new shapes cost the host."""
     calls = {name: row for name, row in (card["host"] | card["shapes"]).items() if "ours" in row}
     figures = {
         name: f"{row['ours']['time_ratio'][0]:.2f} ({row['ours']['us']:.1f} µs)"
@@ -82,29 +98,31 @@ def _host(card: Json) -> dict[str, str]:
 
 
 def _sustained(card: Json, dtype: str) -> str:
+    """Return the spread of `matmul`'s speed over cuBLAS's, under sustained load."""
     return _spread(row["ratio"] for row in card["sustained"][dtype]["by_shape"].values())
 
 
 def _kernels(card: Json) -> dict[str, str]:
+    """Return the figures for the kernels' own times."""
     shares = [call["share_of_copy"] for row in card["strided"].values() for call in row["calls"]]
     layers = {
         shape: ratio for row in card["linear"].values() for shape, ratio in row.get("layers", {}).items()
     }
-    even = [ratio for shape, ratio in layers.items() if "50257" not in shape]
-    (last_layer,) = (ratio for shape, ratio in layers.items() if "50257" in shape)
+    even = [ratio for shape, ratio in layers.items() if GPT2_VOCABULARY not in shape]
+    (last_layer,) = (ratio for shape, ratio in layers.items() if GPT2_VOCABULARY in shape)
     squares, others, odd = (
         card["peers"][name]["by_shape"].values()
         for name in ("float16 squares", "float16 random shapes", "odd widths")
     )
     return {
         f"{len(shares)} strided calls: `transform`'s share of copy speed": _spread(
-            (s["ours"] for s in shares), ""
+            (share["ours"] for share in shares), ""
         ),
         "torch's share": _spread((share["torch"] for share in shares), ""),
         f"`linear` over torch's, on {len(even)} layers": _spread(even),
         "on GPT-2's last layer, 50257 wide": f"{last_layer:.2f}x",
         "that product for 4096 tokens, and its two backward ones, over cuBLAS": ", ".join(
-            f"{r:.2f}x" for r in odd
+            f"{ratio:.2f}x" for ratio in odd
         ),
         f"`matmul` over the faster of cuBLAS and tuned cuBLAS, on {len(squares)} fp16 squares": _spread(
             squares
@@ -114,16 +132,18 @@ def _kernels(card: Json) -> dict[str, str]:
 
 
 def _under_load(card: Json) -> dict[str, str]:
+    """Return the figures for `matmul` under sustained load."""
     squares = card["sustained"]["float16"]["by_shape"]
-    large = [row["ratio"] for shape, row in squares.items() if min(literal_eval(shape)) >= 2048]
+    large = [row["ratio"] for shape, row in squares.items() if min(literal_eval(shape)) >= LARGE_SQUARE]
     return {
         f"{len(squares)} fp16 squares": _sustained(card, "float16"),
-        "of those, from size 2048 up": _spread(large),
+        f"of those, from size {LARGE_SQUARE} up": _spread(large),
         "fp32 at 4096 and 8192": _sustained(card, "float32"),
     }
 
 
 def for_results() -> list[str]:
+    """Return the tables of results.md, in their order there."""
     return [
         _patch(),
         _by_card("time over torch's", _host),
@@ -133,7 +153,9 @@ def for_results() -> list[str]:
 
 
 def for_readme() -> str:
-    (label, card), (compiled_on, compiled) = next(iter(CARDS.items())), _compiled()
+    """Return the README's table of headline figures."""
+    label, card = next(iter(CARDS.items()))
+    compiled_on, compiled = _compiled()
     rows = {
         "`patch()`, on ten unchanged models": _on_the_ten(_models(card), "patch"),
         f"`torch.compile`, on the same ({compiled_on})": _on_the_ten(compiled, "torch.compile"),

@@ -19,11 +19,13 @@ GENERATED = re.compile(r"(?s)(?<=<!-- begin: written by docs/findings.py -->\n).
 
 
 def _findings(cases: list[Summary]) -> str:
+    """Return the README's table of each case's report, cause and fix."""
     parts = ("report", "cause", "fix")
     return table(parts, ([case.finding[part] for part in parts] for case in cases))
 
 
 def _results(case: Summary, out: Path) -> str:
+    """Return a case's section of results.md: its figure, its numbers on each card, and any false claims."""
     others = (read_json(out / ownership.STATE / page / "finished.json") for page in case.others.values())
     runs = {str(run.label).upper(): run for run in [case, *(Summary(**other["summary"]) for other in others)]}
     (alt,) = re.findall(r' alt="([^"]+)', case.answer)
@@ -39,12 +41,13 @@ def _results(case: Summary, out: Path) -> str:
 
 
 def _filled(path: Path, blocks: list[str]) -> str:
+    """Return the file's text, with these blocks in place of its generated ones."""
     around = GENERATED.split(path.read_text())
     return "".join(text + block for text, block in zip(around, [*blocks, ""], strict=True))
 
 
 def rewritten(out: Path) -> dict[Path, str]:
-    """From the pages in `out`."""
+    """Return the new text of each file, from the pages that have been built in `out`."""
     cases = index.listed(out)
     parts = {
         HOME / "README.md": [_findings(cases), benchmark_tables.for_readme()],
@@ -57,6 +60,7 @@ def rewritten(out: Path) -> dict[Path, str]:
 
 
 def main(out: Path) -> None:
+    """Replay every case into `out`, and rewrite the figures and the tables from those pages."""
     if cli.main(["run", "--source", "h200", "--out", str(out)]):
         sys.exit("A replay failed, so nothing was changed.")
     for case in index.listed(out):

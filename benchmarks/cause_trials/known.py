@@ -20,7 +20,7 @@ LOOSE = {"tolerance": 2e-2}
 
 
 def square(body: str, size: int, block: tuple[int, int]) -> Callable[..., Tensor]:
-    """Each block has a tile of 32 x 32."""
+    """Return a contender that runs a kernel with this body on square matrices, a tile of 32 x 32 a block."""
     head = 'extern "C" __global__ void kernel(float* y, const float* a, const float* b, int n)'
     kernel = cupy.RawKernel(f"{head} {{\n{body}\n}}", "kernel")
 
@@ -34,6 +34,8 @@ def square(body: str, size: int, block: tuple[int, int]) -> Callable[..., Tensor
 
 
 def odd_vocabulary() -> Trial:
+    """Return the trial of a linear layer of odd width, against a padded one."""
+
     def inputs() -> tuple[Tensor, Tensor]:
         return normal(2048, 768, dtype=torch.half), normal(50304, 768, dtype=torch.half)
 
@@ -47,7 +49,9 @@ def odd_vocabulary() -> Trial:
 
 
 def product_by_rows() -> Trial:
-    def product(row: str, column: str) -> Callable[..., Tensor]:
+    """Return the trial of a matmul whose warps span 32 rows, against one whose warps span 32 columns."""
+
+    def matmul(row: str, column: str) -> Callable[..., Tensor]:
         body = f"""int i = blockIdx.{row} * 32 + threadIdx.{row};
             int j = blockIdx.{column} * 32 + threadIdx.{column};
             float sum = 0;
@@ -58,12 +62,12 @@ def product_by_rows() -> Trial:
     def inputs() -> tuple[Tensor, Tensor]:
         return normal(1024, 1024), normal(1024, 1024)
 
-    return Trial(
-        "uncoalesced access", product("x", "y"), product("y", "x"), inputs, {}, "siboehm/SGEMM_CUDA#7"
-    )
+    return Trial("uncoalesced access", matmul("x", "y"), matmul("y", "x"), inputs, {}, "siboehm/SGEMM_CUDA#7")
 
 
 def unpadded_tile() -> Trial:
+    """Return the trial of a transpose through a shared tile with no padding, against a padded one."""
+
     def transpose(pitch: int) -> Callable[..., Tensor]:
         body = f"""__shared__ float tile[32][{pitch}];
             int x = threadIdx.x, left = blockIdx.x * 32, top = blockIdx.y * 32;
@@ -77,9 +81,12 @@ def unpadded_tile() -> Trial:
 
 
 def double_constants() -> Trial:
-    def rounds(f: str) -> Callable[[Tensor], Tensor]:
+    """Return the trial of a float kernel with double constants, against one with float constants."""
+
+    def rounds(suffix: str) -> Callable[[Tensor], Tensor]:
         return raw(
-            f"float v = x[i]; for (int r = 0; r < 32; r++) v = (0.1{f} * v + 0.3{f}) * v + 0.2{f}; y[i] = v;"
+            "float v = x[i]; for (int r = 0; r < 32; r++) "
+            f"v = (0.1{suffix} * v + 0.3{suffix}) * v + 0.2{suffix}; y[i] = v;"
         )
 
     inputs = partial(torch.rand, 1 << 24, device="cuda")
@@ -87,6 +94,8 @@ def double_constants() -> Trial:
 
 
 def channels_first() -> Trial:
+    """Return the trial of an fp16 convolution with channels first, against one with channels last."""
+
     def inputs() -> tuple[Tensor, ...]:
         x, weight = normal(64, 128, 56, 56, dtype=torch.half), normal(128, 128, 3, 3, dtype=torch.half)
         return x, weight, *(tensor.to(memory_format=torch.channels_last) for tensor in (x, weight))
@@ -101,6 +110,8 @@ def channels_first() -> Trial:
 
 
 def grouped_heads() -> Trial:
+    """Return the trial of fp32 attention with grouped heads, against the same with its heads repeated."""
+
     def inputs() -> tuple[Tensor, ...]:
         return normal(2, 32, 1024, 64), normal(2, 8, 1024, 64), normal(2, 8, 1024, 64)
 
@@ -116,6 +127,7 @@ def grouped_heads() -> Trial:
 
 
 def pageable_download() -> Trial:
+    """Return the trial of a download into pageable memory, against one into pinned memory."""
     pinned = torch.empty(1 << 22, pin_memory=True).numpy()
 
     def get(x: Tensor, out: Any = None) -> Any:
@@ -138,10 +150,12 @@ def _with_argument(y, x, stride):  # type: ignore[no-untyped-def]
 
 
 def new_constants() -> Trial:
+    """Return the trial of a Triton kernel that gets a new constant at each call, against an argument."""
     strides = itertools.count(2)
 
     def copy(kernel: Any, x: Tensor) -> Tensor:
-        kernel[(64,)](y := torch.empty_like(x), x, next(strides))
+        y = torch.empty_like(x)
+        kernel[(64,)](y, x, next(strides))
         return y
 
     slow, fast = partial(copy, _with_constant), partial(copy, _with_argument)
@@ -149,13 +163,17 @@ def new_constants() -> Trial:
 
 
 def one_counter() -> Trial:
+    """Return the trial of a sum with an atomic for each thread, against one for each warp."""
     by_warp = "float v = x[i]; for (int d = 16; d; d /= 2) v += __shfl_down_sync(~0u, v, d);"
-    slow, fast = "atomicAdd(y, x[i]);", f"{by_warp} if (threadIdx.x % 32 == 0) atomicAdd(y, v);"
+    slow = "atomicAdd(y, x[i]);"
+    fast = f"{by_warp} if (threadIdx.x % 32 == 0) atomicAdd(y, v);"
     inputs = partial(torch.rand, 1 << 19, device="cuda")
     return Trial("contended atomics", raw(slow, results=1), raw(fast, results=1), inputs, LOOSE)
 
 
 def few_rows_indexed() -> Trial:
+    """Return the trial of adding into a few rows by sorting, against doing so by atomics."""
+
     def inputs() -> tuple[Tensor, Tensor]:
         return torch.randint(16, (1 << 16,), device="cuda"), normal(1 << 16, 64)
 
@@ -169,6 +187,8 @@ def few_rows_indexed() -> Trial:
 
 
 def variable_modulus() -> Trial:
+    """Return the trial of dividing by a number known only at run time, against dividing by a constant."""
+
     def digits(base: str) -> Callable[[Tensor], Tensor]:
         loop = f"for (int r = 0; r < 6; r++) sum += rest % {base}, rest /= {base};"
         return raw(f"long long rest = i, sum = 0; {loop} y[i] = x[i] + sum;")
@@ -177,6 +197,8 @@ def variable_modulus() -> Trial:
 
 
 def branch_by_lane() -> Trial:
+    """Return the trial of a branch that divides each warp, against one that whole warps take."""
+
     def work(index: str) -> Callable[[Tensor], Tensor]:
         branches = " else ".join(
             f"if (j % 4 == {way}) for (int r = 0; r < n >> {16 + way % 2}; r++) v = v * 0.{way + 1}f + {way};"
@@ -189,6 +211,7 @@ def branch_by_lane() -> Trial:
 
 
 def hoarded_shared_memory() -> Trial:
+    """Return the trial of a copy that asks for shared memory and uses none, against one that does not ask."""
     source = """extern "C" __global__ void kernel(float4* y, const float4* x) {
         y[blockIdx.x * 128 + threadIdx.x] = x[blockIdx.x * 128 + threadIdx.x];
     }"""
@@ -205,8 +228,9 @@ def hoarded_shared_memory() -> Trial:
 
 
 @triton.jit
-def _product(c, a, b, down, across, n: tl.constexpr):  # type: ignore[no-untyped-def]
-    rows, columns = tl.program_id(0) * 128 + tl.arange(0, 128), tl.program_id(1) * 128 + tl.arange(0, 128)
+def _matmul(c, a, b, down, across, n: tl.constexpr):  # type: ignore[no-untyped-def]
+    rows = tl.program_id(0) * 128 + tl.arange(0, 128)
+    columns = tl.program_id(1) * 128 + tl.arange(0, 128)
     total = tl.zeros((128, 128), tl.int32)
     for start in range(0, n, 64):
         k = start + tl.arange(0, 64)
@@ -216,19 +240,23 @@ def _product(c, a, b, down, across, n: tl.constexpr):  # type: ignore[no-untyped
 
 
 def operand_by_rows() -> Trial:
+    """Return the trial of an int8 matmul whose second operand lies by rows, against one by columns."""
+
     def inputs() -> tuple[Tensor, ...]:
         a, b = torch.randint(-9, 9, (2, 4096, 4096), dtype=torch.int8, device="cuda")
         return a, b, b.T.contiguous().T
 
-    def product(which: int, *tensors: Tensor) -> Tensor:
+    def matmul(which: int, *tensors: Tensor) -> Tensor:
         c = tensors[0].new_empty(4096, 4096, dtype=torch.int32)
-        _product[32, 32](c, tensors[0], tensors[which], *tensors[which].stride(), 4096, num_warps=8)
+        _matmul[32, 32](c, tensors[0], tensors[which], *tensors[which].stride(), 4096, num_warps=8)
         return c
 
-    return Trial("rearranged operands", partial(product, 1), partial(product, 2), inputs)
+    return Trial("rearranged operands", partial(matmul, 1), partial(matmul, 2), inputs)
 
 
 def transposed_operand() -> Trial:
+    """Return the trial of adding a transposed operand, against adding a contiguous one."""
+
     def inputs() -> tuple[Tensor, ...]:
         a, b = normal(8192, 8192, dtype=torch.half), normal(8192, 8192, dtype=torch.half)
         return a, b.T, b.T.contiguous()
@@ -237,8 +265,12 @@ def transposed_operand() -> Trial:
 
 
 def double_in_a_template() -> Trial:
-    def polynomial(f: str) -> Callable[[Tensor], Any]:
-        operation = f"T v = x; for (int r = 0; r < 32; r++) v = v * 0.5{f} * 0.9{f} + 0.1{f}; y = v"
+    """Return the trial of a CuPy template with double constants, against one with float constants."""
+
+    def polynomial(suffix: str) -> Callable[[Tensor], Any]:
+        operation = (
+            f"T v = x; for (int r = 0; r < 32; r++) v = v * 0.5{suffix} * 0.9{suffix} + 0.1{suffix}; y = v"
+        )
         kernel = cupy.ElementwiseKernel("T x", "T y", operation, "polynomial")
         return lambda x: kernel(cupy.asarray(x))
 
@@ -246,6 +278,8 @@ def double_in_a_template() -> Trial:
 
 
 def emptied_cache() -> Trial:
+    """Return the trial of a sum that empties torch's cache, against one that does not."""
+
     def emptying(x: Tensor) -> Tensor:
         total = (x * x).sum()
         torch.cuda.empty_cache()

@@ -14,7 +14,7 @@ from slowcase_kernels.concat.function import cat
 from slowcase_kernels.elementwise.case import ladder as maps
 from slowcase_kernels.elementwise.case import streams
 from slowcase_kernels.gemm import portable
-from slowcase_kernels.gemm.case import ladder as products
+from slowcase_kernels.gemm.case import ladder as matmuls
 from slowcase_kernels.gemm.case import peers, placement
 from slowcase_kernels.plasma.case import ladder as plasma
 
@@ -24,15 +24,16 @@ EACH = "for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.
 
 
 def raw(body: str, element: str = "float", blocks: int = 0, results: int = 0) -> Callable[[Tensor], Tensor]:
-    """A CuPy contender. They all share one kernel name, as a user's variants often do."""
+    """Return a CuPy contender that runs `body` for each element `i`.
+
+    They all share one kernel name, as a user's variants often do.
+    """
     signature = f'extern "C" __global__ void kernel({element}* y, const {element}* x, int n)'
     kernel = cupy.RawKernel(f"{signature} {{ {EACH} {{ {body} }} }}", "kernel")
 
     def run(x: Tensor) -> Tensor:
-        y, count = (
-            x.new_zeros(results) if results else torch.empty_like(x),
-            len(x) // (4 if "4" in element else 1),
-        )
+        y = x.new_zeros(results) if results else torch.empty_like(x)
+        count = len(x) // (4 if "4" in element else 1)
         kernel(
             (blocks or count // 256,), (256,), (np.intp(y.data_ptr()), np.intp(x.data_ptr()), np.int32(count))
         )
@@ -42,26 +43,32 @@ def raw(body: str, element: str = "float", blocks: int = 0, results: int = 0) ->
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return a random tensor on the GPU."""
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
 def pair(n: int, dtype: torch.dtype = torch.float32) -> Callable[[], tuple[Tensor, Tensor]]:
+    """Return a function that makes two random square matrices."""
     return lambda: (normal(n, n, dtype=dtype), normal(n, n, dtype=dtype))
 
 
 def tiled(tile: portable.Tile, a: Tensor, b: Tensor) -> Tensor:
-    portable.by_pointers(a, b, out := torch.empty_like(a), tile)
+    """Multiply two square matrices with the portable kernel, in tiles of this size."""
+    out = torch.empty_like(a)
+    portable.by_pointers(a, b, out, tile)
     return out
 
 
 def polynomial(index: str) -> Callable[[Tensor], Tensor]:
+    """Return a contender that fills an array in each thread, and sums it by this index expression."""
     fill = 'float t[64]; _Pragma("unroll") for (int j = 0; j < 64; j++) t[j] = x[i] + j; float s = 0;'
     return raw(f'{fill} _Pragma("unroll") for (int j = 0; j < 64; j++) s += t[{index}]; y[i] = s;')
 
 
 def trials() -> dict[str, tuple[Any, ...]]:
-    """The fields of each Trial."""
-    vector, half = partial(normal, N), torch.float16
+    """Return the fields of each Trial, by its name."""
+    vector = partial(normal, N)
+    half = torch.float16
     negate = "float4 v = x[i]; y[i] = make_float4(-v.x, -v.y, -v.z, -v.w);"
     swap = "int *p = (int*)y + i % 64, a, b = *p;"
     swap += "do a = b, b = atomicCAS(p, a, __float_as_int(__int_as_float(a) + x[i])); while (a != b);"
@@ -71,6 +78,10 @@ def trials() -> dict[str, tuple[Any, ...]]:
     def particles() -> Tensor:
         x = 100 * torch.rand(1 << 15, dtype=torch.float64, device="cuda")
         return plasma.as_records(x, x)
+
+    def vector_and_its_copy() -> tuple[Tensor, Tensor]:
+        x = vector()
+        return x, x.clone()
 
     deposits = [partial(plasma.deposit, cells=100, loop=loop) for loop in (True, False)]
     exact = {"reference": lambda a, b: a.double() @ b.double()}
@@ -91,7 +102,7 @@ def trials() -> dict[str, tuple[Any, ...]]:
             {},
         ),
         "pic_sheath": ("compare-and-swap", deposits[0], deposits[1], particles, loose),
-        "mi300x_gemm": ("last wave", products.plain, matmul, pair(1536, half), {"flops": 2 * 1536**3}),
+        "mi300x_gemm": ("last wave", matmuls.plain, matmul, pair(1536, half), {"flops": 2 * 1536**3}),
         "sgemm_placement": (
             "operands on the host",
             torch.mm,
@@ -158,11 +169,11 @@ def trials() -> dict[str, tuple[Any, ...]]:
             "cache",
             torch.add,
             lambda a, b: a + a,
-            lambda: (x := vector(), x.clone()),
+            vector_and_its_copy,
             {},
         ),
         "equal maps": (None, torch.neg, torch.neg, vector, {}),
         "equal narrow maps": (None, raw("y[i] = -x[i];"), raw("y[i] = -x[i];"), vector, {}),
-        "equal products": (None, products.plain, products.plain, pair(1536, half), {}),
+        "equal products": (None, matmuls.plain, matmuls.plain, pair(1536, half), {}),
         "equal small calls": (None, torch.neg, torch.neg, partial(normal, 256), {}),
     }

@@ -24,23 +24,28 @@ LOOSE = {"tolerance": 1e-2}
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return a random tensor on the GPU."""
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
 def launch(kernel: Any, grid: tuple[int, ...], block: tuple[int, ...], *values: Any, shared: int = 0) -> None:
-    """Tensors go as pointers, Python's integers as int, and NumPy's scalars as they are."""
-    arguments = [
-        np.intp(value.data_ptr())
-        if isinstance(value, Tensor)
-        else np.int32(value)
-        if type(value) is int
-        else value
-        for value in values
-    ]
+    """Launch a CuPy kernel.
+
+    Tensors go as pointers, Python's integers as int, and NumPy's scalars as they are.
+    """
+    arguments: list[Any] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            arguments.append(np.intp(value.data_ptr()))
+        elif type(value) is int:
+            arguments.append(np.int32(value))
+        else:
+            arguments.append(value)
     kernel(grid, block, tuple(arguments), shared_mem=shared)
 
 
 def build(source: str) -> ctypes.CDLL:
+    """Compile the source into a shared library with nvcc, and load it."""
     # The folder outlives the call, since a library in use normally has its file.
     folder = Path(tempfile.mkdtemp(prefix="cause_trial_"))
     (folder / "trial.cu").write_text(source)
@@ -51,6 +56,7 @@ def build(source: str) -> ctypes.CDLL:
 
 
 def call(function: Callable[..., int], *values: Tensor | int) -> None:
+    """Call a launcher of such a library, with tensors as pointers, and raise if it reports an error."""
     arguments = [
         ctypes.c_void_p(value.data_ptr()) if isinstance(value, Tensor) else value for value in values
     ]
@@ -71,13 +77,17 @@ extern "C" __global__ void blend(float* __restrict__ out, const float* __restric
 
 
 def swapped_grid_axes() -> Trial:
-    """A launcher gave a wide column-major array's long side to x, so each warp walked across columns."""
+    """Return the trial of a grid whose axes are swapped.
+
+    A launcher gave a wide column-major array's long side to x, so each warp walked across columns.
+    """
 
     def contender(swapped: bool) -> Callable[..., Tensor]:
         kernel = cupy.RawKernel(f"#define SWAPPED {int(swapped)}{BLEND}", "blend")
 
         def run(a: Tensor, b: Tensor) -> Tensor:
-            (width, height), out = a.shape, torch.empty_like(a)
+            width, height = a.shape
+            out = torch.empty_like(a)
             x, y = (width, height) if swapped else (height, width)
             launch(kernel, (triton.cdiv(x, 32), triton.cdiv(y, 8)), (32, 8), out, a, b, height, width)
             return out
@@ -129,11 +139,15 @@ __global__ void scores(float* __restrict__ out, const Eight* __restrict__ q, con
 
 
 def head_sized_rows() -> Trial:
-    """An attention kernel's shared rows were one head long, so all began in the same bank until padded."""
+    """Return the trial of shared rows that are one head long.
+
+    An attention kernel's shared rows were one head long, so all began in the same bank until padded.
+    """
     module = cupy.RawModule(code=SCORES, options=("-std=c++17",), name_expressions=["scores<0>", "scores<1>"])
 
     def run(kernel: Any, q: Tensor, k: Tensor) -> Tensor:
-        out, tiles = q.new_empty(len(q), len(q), dtype=torch.float32), triton.cdiv(len(q), 64)
+        out = q.new_empty(len(q), len(q), dtype=torch.float32)
+        tiles = triton.cdiv(len(q), 64)
         launch(kernel, (tiles, tiles), (32, 8), out, q, k, len(q))
         return out
 
@@ -175,11 +189,15 @@ extern "C" int differentiate(double* out, const double* field, const double* der
 
 
 def power_of_two_elements() -> Trial:
-    """A spectral element kernel dipped where its order was a power of two, until shared rows were padded."""
+    """Return the trial of shared rows whose length is a power of two.
+
+    A spectral element kernel dipped where its order was a power of two, until shared rows were padded.
+    """
     library = build(ELEMENTS)
 
     def run(pad: int, field: Tensor, derivative: Tensor) -> Tensor:
-        call(library.differentiate, out := torch.empty_like(field), field, derivative, len(field), pad)
+        out = torch.empty_like(field)
+        call(library.differentiate, out, field, derivative, len(field), pad)
         return out
 
     return Trial(
@@ -209,13 +227,17 @@ extern "C" __global__ void tract_totals(float* totals, const float* __restrict__
 
 
 def an_atomic_for_each_pair() -> Trial:
-    """Every pair of haplotypes added to its site's total by itself; summing a warp first halved the time."""
+    """Return the trial of an atomic addition for each thread.
+
+    Every pair of haplotypes added to its site's total by itself; summing a warp first halved the time.
+    """
 
     def contender(by_warp: bool) -> Callable[..., Tensor]:
         kernel = cupy.RawKernel(f"#define BY_WARP {int(by_warp)}{TRACTS}", "tract_totals")
 
         def run(starts: Tensor, ends: Tensor) -> Tensor:
-            (sites, pairs), totals = starts.shape, starts.new_zeros(len(starts))
+            sites, pairs = starts.shape
+            totals = starts.new_zeros(len(starts))
             launch(kernel, (triton.cdiv(pairs, 256), sites), (256,), totals, starts, ends, pairs)
             return totals
 
@@ -235,6 +257,7 @@ def an_atomic_for_each_pair() -> Trial:
 def camera_gradient(
     out: tl.tensor, points: tl.tensor, slopes: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr, SUM: tl.constexpr
 ) -> None:
+    """Add each point's part of a 4 x 4 gradient to `out`. With SUM, a block sums its parts first."""
     rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     cells = tl.arange(0, 16)[None, :]
     inside = rows < n
@@ -247,10 +270,14 @@ def camera_gradient(
 
 
 def one_camera_for_all_points() -> Trial:
-    """All the Gaussians added straight into a camera matrix's gradient, until blocks reduced beforehand."""
+    """Return the trial of atomic additions into one small matrix.
+
+    All the Gaussians added straight into a camera matrix's gradient, until blocks reduced beforehand.
+    """
 
     def run(reduce: bool, points: Tensor, slopes: Tensor) -> Tensor:
-        out, n = points.new_zeros(4, 4), len(points)
+        out = points.new_zeros(4, 4)
+        n = len(points)
         camera_gradient[(triton.cdiv(n, 128),)](out, points, slopes, n, BLOCK=128, SUM=reduce)
         return out
 
@@ -297,7 +324,10 @@ extern "C" int reduce(float* parts, const float* x, const int* keys, int rows, i
 
 
 def an_untyped_zero() -> Trial:
-    """A bare 0.0 in one arm of a conditional made a float reduction by key add and convert in double."""
+    """Return the trial of a double zero in a float kernel.
+
+    A bare 0.0 in one arm of a conditional made a float reduction by key add and convert in double.
+    """
     library = build(KEYED)
 
     def run(typed: int, x: Tensor, keys: Tensor) -> Tensor:
@@ -354,7 +384,7 @@ __global__ void dequantize(__half* __restrict__ out, const signed char* __restri
 
 
 def prepared(divisor: int) -> Any:
-    """The bytes of a Prepared, which is exact for dividends below 2**31."""
+    """Return the bytes of a Prepared for this divisor, which is exact for dividends below 2**31."""
     shift = (divisor - 1).bit_length()
     multiplier = (((1 << shift) - divisor) << 32) // divisor + 1
     fields = np.dtype([(name, np.uint32) for name in ("by", "multiplier", "shift", "unused")])
@@ -362,16 +392,24 @@ def prepared(divisor: int) -> Any:
 
 
 def finding_the_scale() -> Trial:
-    """Dequantizing found each element's scale by dividing at run time, where prepared multipliers do."""
+    """Return the trial of divisions by numbers known only at run time.
+
+    Dequantizing found each element's scale by dividing at run time, where prepared multipliers do.
+    """
     names = ["dequantize<Plain>", "dequantize<Prepared>"]
     module = cupy.RawModule(code=DEQUANTIZE, options=("-std=c++17",), name_expressions=names)
-    matrices, rows, columns, group = 12, 1920, 1536, 48
+    matrices = 12
+    rows = 1920
+    columns = 1536
+    group = 48
 
     def contender(name: str, divisor: Callable[[int], Any]) -> Callable[..., Tensor]:
-        kernel, divisors = module.get_function(name), [divisor(by) for by in (rows * columns, columns, group)]
+        kernel = module.get_function(name)
+        divisors = [divisor(by) for by in (rows * columns, columns, group)]
 
         def run(codes: Tensor, scales: Tensor) -> Tensor:
-            out, n = torch.empty_like(codes, dtype=torch.float16), codes.numel()
+            out = torch.empty_like(codes, dtype=torch.float16)
+            n = codes.numel()
             launch(kernel, (triton.cdiv(n, 1024),), (256,), out, codes, scales, *divisors, rows // group, n)
             return out
 
@@ -404,7 +442,10 @@ extern "C" __global__ void pool(__half* __restrict__ out, const __half* __restri
 
 
 def wide_pooling_indices() -> Trial:
-    """Pooling spent its time on 64-bit quotients and remainders of an index that fits in 32 bits."""
+    """Return the trial of divisions of a 64-bit index.
+
+    Pooling spent its time on 64-bit quotients and remainders of an index that fits in 32 bits.
+    """
 
     def contender(index: str, scalar: Callable[[int], Any]) -> Callable[..., Tensor]:
         kernel = cupy.RawKernel(f"typedef {index} Index;{POOL}", "pool")
@@ -443,13 +484,18 @@ extern "C" __global__ void expand(uint4* __restrict__ out, const unsigned* __res
 
 
 def decision_tree(levels: Sequence[str]) -> str:
-    if not (bit := len(levels) // 2):
+    """Return CUDA source that picks one of the levels by nested tests of the bits of `code`."""
+    bit = len(levels) // 2
+    if not bit:
         return f"return {levels[0]};"
     return f"if (code & {bit}) {{ {decision_tree(levels[bit:])} }} else {{ {decision_tree(levels[:bit])} }}"
 
 
 def a_tree_of_branches() -> Trial:
-    """Four-bit weights were decoded by nested ifs on their bits, and a table in their place was faster."""
+    """Return the trial of decoding by branches, against a table.
+
+    Four-bit weights were decoded by nested ifs on their bits, and a table in their place was faster.
+    """
     levels = [f"{NormalDist().inv_cdf((code + 0.5) / 16):.6f}f" for code in range(16)]
     tree = f"""
         __device__ float level(unsigned char code) {{ {decision_tree(levels)} }}
@@ -462,7 +508,8 @@ def a_tree_of_branches() -> Trial:
         kernel = cupy.RawKernel(f"#include <cuda_fp16.h>{decoder}{NIBBLES}", "expand")
 
         def run(packed: Tensor, scales: Tensor) -> Tensor:
-            out, words = packed.new_empty(2 * len(packed), dtype=torch.float16), len(packed) // 4
+            out = packed.new_empty(2 * len(packed), dtype=torch.float16)
+            words = len(packed) // 4
             launch(kernel, (triton.cdiv(words, 256),), (256,), out, packed, scales, words)
             return out
 
@@ -495,22 +542,27 @@ extern "C" __global__ void propagate(float4* __restrict__ out, const float4* __r
 
 
 def tracks_of_mixed_lengths() -> Trial:
-    """Short tracks idled beside long ones in a warp, until threads took tracks in order of length."""
-    kernel, n = cupy.RawKernel(TRACKS, "propagate"), 600_000
+    """Return the trial of loops of very different lengths in one warp.
+
+    Short tracks idled beside long ones in a warp, until threads took tracks in order of length.
+    """
+    kernel = cupy.RawKernel(TRACKS, "propagate")
+    n = 600_000
 
     def run(seeds: Tensor, steps: Tensor, order: Tensor) -> Tensor:
-        launch(kernel, (triton.cdiv(n, 128),), (128,), out := torch.empty_like(seeds), seeds, steps, order, n)
+        out = torch.empty_like(seeds)
+        launch(kernel, (triton.cdiv(n, 128),), (128,), out, seeds, steps, order, n)
         return out
 
     def inputs() -> tuple[Tensor, ...]:
         steps = torch.empty(n, device="cuda").exponential_(1 / 200).clamp(1, 1200).int()
-        found = torch.arange(n, dtype=torch.int32, device="cuda")
-        return normal(n, 4), steps, found, steps.argsort(descending=True).int()
+        unsorted = torch.arange(n, dtype=torch.int32, device="cuda")
+        return normal(n, 4), steps, unsorted, steps.argsort(descending=True).int()
 
     return Trial(
         "divergence",
-        lambda seeds, steps, found, by_length: run(seeds, steps, found),
-        lambda seeds, steps, found, by_length: run(seeds, steps, by_length),
+        lambda seeds, steps, unsorted, by_length: run(seeds, steps, unsorted),
+        lambda seeds, steps, unsorted, by_length: run(seeds, steps, by_length),
         inputs,
         LOOSE,
         "acts-project/traccc#689",
@@ -545,14 +597,18 @@ extern "C" __global__ void top_scores(float* __restrict__ best, const float* __r
 
 
 def a_generous_buffer() -> Trial:
-    """A top-k kernel asked for 128 KB of shared memory, which left room for one block an SM; 32 KB did."""
+    """Return the trial of a kernel that asks for too much shared memory.
+
+    A top-k kernel asked for 128 KB of shared memory, which left room for one block an SM; 32 KB did.
+    """
 
     def contender(size: int) -> Callable[..., Tensor]:
         kernel = cupy.RawKernel(SELECT, "top_scores")
         kernel.max_dynamic_shared_size_bytes = 128 << 10  # for both, which may share one loaded function
 
         def run(scores: Tensor) -> Tensor:
-            (rows, length), best = scores.shape, scores.new_zeros(len(scores), 32)
+            rows, length = scores.shape
+            best = scores.new_zeros(len(scores), 32)
             launch(kernel, (rows,), (512,), best, scores, length, 32, size // 4, np.float32(2.6), shared=size)
             return best
 
@@ -577,12 +633,17 @@ extern "C" __global__ void restrain(float* __restrict__ energies, const float4* 
 
 
 def six_warps_an_sm() -> Trial:
-    """A fixed six blocks for each SM held down the occupancy of a kernel whose blocks are one warp."""
-    kernel, n = cupy.RawKernel(RESTRAINTS, "restrain"), 6_000_000
+    """Return the trial of a grid with too few warps for each SM.
+
+    A fixed six blocks for each SM held down the occupancy of a kernel whose blocks are one warp.
+    """
+    kernel = cupy.RawKernel(RESTRAINTS, "restrain")
+    n = 6_000_000
     sms = torch.cuda.get_device_properties(0).multi_processor_count
 
     def run(blocks: int, atoms: Tensor, pairs: Tensor) -> Tensor:
-        launch(kernel, (blocks * sms,), (32,), energies := atoms.new_empty(n), atoms, pairs, n)
+        energies = atoms.new_empty(n)
+        launch(kernel, (blocks * sms,), (32,), energies, atoms, pairs, n)
         return energies
 
     def inputs() -> tuple[Tensor, Tensor]:
@@ -594,11 +655,11 @@ def six_warps_an_sm() -> Trial:
 
 
 @triton.jit
-def product(
+def matmul(
     c: tl.tensor, a: tl.tensor, b: tl.tensor, n: tl.tensor, k: tl.tensor, b_k: tl.tensor, b_n: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Every size must be a multiple of its tile."""
+    """Write the matmul of `a` and `b` to `c`. Every size must be a multiple of its tile."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     left = a + rows * k + tl.arange(0, DEPTH)[None, :]
@@ -612,13 +673,17 @@ def product(
 
 
 def fp8_weights_by_rows() -> Trial:
-    """Hopper's fp8 instruction wants its second operand by columns, so transposing that beforehand pays."""
+    """Return the trial of an fp8 matmul whose second operand lies by rows.
+
+    Hopper's fp8 instruction wants its second operand by columns, so transposing that beforehand pays.
+    """
 
     def run(a: Tensor, b: Tensor) -> Tensor:
-        (m, k), n = a.shape, b.shape[1]
+        m, k = a.shape
+        n = b.shape[1]
         c = a.new_empty(m, n, dtype=torch.float16)
         tile = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 128, "SUM": tl.float32}
-        product[(m // 128, n // 128)](c, a, b, n, k, *b.stride(), **tile, num_warps=8, num_stages=3)
+        matmul[(m // 128, n // 128)](c, a, b, n, k, *b.stride(), **tile, num_warps=8, num_stages=3)
         return c
 
     def inputs() -> tuple[Tensor, ...]:
@@ -636,18 +701,23 @@ def fp8_weights_by_rows() -> Trial:
 
 
 def int8_weights_by_rows() -> Trial:
-    """An int8 product ran slower than fp16, as its row-major second operand had to be laid out anew."""
+    """Return the trial of an int8 matmul whose second operand lies by rows.
+
+    It ran slower than fp16, as that operand had to be laid out anew.
+    """
 
     def run(a: Tensor, b: Tensor) -> Tensor:
-        (m, k), n = a.shape, b.shape[1]
+        m, k = a.shape
+        n = b.shape[1]
         c = a.new_empty(m, n, dtype=torch.int32)
         tile = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 64, "SUM": tl.int32}
-        product[(m // 128, n // 128)](c, a, b, n, k, *b.stride(), **tile, num_warps=4, num_stages=4)
+        matmul[(m // 128, n // 128)](c, a, b, n, k, *b.stride(), **tile, num_warps=4, num_stages=4)
         return c
 
     def inputs() -> tuple[Tensor, ...]:
         draw = partial(torch.randint, -127, 128, dtype=torch.int8, device="cuda")
-        return draw((6144, 5120)), (b := draw((5120, 2048))), b.T.contiguous()
+        a, b = draw((6144, 5120)), draw((5120, 2048))
+        return a, b, b.T.contiguous()
 
     return Trial(
         "rearranged operands",
@@ -662,7 +732,10 @@ def int8_weights_by_rows() -> Trial:
 def project(
     out: tl.tensor, x: tl.tensor, weights: tl.tensor, n: tl.tensor, units: tl.tensor, UNIT: tl.constexpr
 ) -> None:
-    """Rows are `units * UNIT` long. The output's sides must be multiples of 128."""
+    """Write the matmul of `x` and the transposed `weights` to `out`.
+
+    Rows are `units * UNIT` long. The output's sides must be multiples of 128.
+    """
     k = units * UNIT
     rows = tl.program_id(0) * 128 + tl.arange(0, 128)[:, None]
     columns = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
@@ -676,10 +749,14 @@ def project(
 
 
 def heads_of_72() -> Trial:
-    """Triton learns nothing from a stride that divides by 8 but not by 16, and loads halves one by one."""
+    """Return the trial of a stride whose alignment the compiler does not know.
+
+    Triton learns nothing from a stride that divides by 8 but not by 16, and loads halves one by one.
+    """
 
     def run(unit: int, x: Tensor, weights: Tensor) -> Tensor:
-        (m, k), n = x.shape, len(weights)
+        m, k = x.shape
+        n = len(weights)
         out = x.new_empty(m, n)
         project[(m // 128, n // 128)](out, x, weights, n, k // unit, UNIT=unit, num_warps=8)
         return out
@@ -719,10 +796,14 @@ extern "C" __global__ void squared_norms(float* norms, const float* vectors, int
 
 
 def equal_threads_for_rows() -> Trial:
-    """Both give a whole row to one thread, so neither is coalesced."""
+    """Return a trial of two equal kernels that sum the squares in each row.
+
+    Both give a whole row to one thread, so neither is coalesced.
+    """
 
     def run(kernel: Any, x: Tensor) -> Tensor:
-        launch(kernel, (triton.cdiv(len(x), 128),), (128,), out := x.new_empty(len(x)), x, *x.shape)
+        out = x.new_empty(len(x))
+        launch(kernel, (triton.cdiv(len(x), 128),), (128,), out, x, *x.shape)
         return out
 
     first, second = (
@@ -763,10 +844,14 @@ extern "C" __global__ void flip(float* __restrict__ to, const float* __restrict_
 
 
 def equal_unpadded_tiles() -> Trial:
-    """Both transpose through a tile whose columns lie in one bank."""
+    """Return a trial of two equal kernels with bank conflicts.
+
+    Both transpose through a tile whose columns lie in one bank.
+    """
 
     def run(kernel: Any, x: Tensor) -> Tensor:
-        launch(kernel, (len(x) // 32, len(x) // 32), (32, 8), out := torch.empty_like(x), x, len(x))
+        out = torch.empty_like(x)
+        launch(kernel, (len(x) // 32, len(x) // 32), (32, 8), out, x, len(x))
         return out
 
     first, second = cupy.RawKernel(SQUARE_TILE, "transpose"), cupy.RawKernel(FLAT_TILE, "flip")
@@ -775,6 +860,7 @@ def equal_unpadded_tiles() -> Trial:
 
 @triton.jit
 def gate_by_sigmoid(out: tl.tensor, gates: tl.tensor, values: tl.tensor, n: tl.tensor) -> None:
+    """Write SiLU of the gates times the values, by `tl.sigmoid`."""
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     gate, value = tl.load(gates + at, mask=at < n), tl.load(values + at, mask=at < n)
     tl.store(out + at, gate * tl.sigmoid(gate) * value, mask=at < n)
@@ -782,17 +868,20 @@ def gate_by_sigmoid(out: tl.tensor, gates: tl.tensor, values: tl.tensor, n: tl.t
 
 @triton.jit
 def gate_by_quotient(out: tl.tensor, gates: tl.tensor, values: tl.tensor, n: tl.tensor) -> None:
-    start, lanes = tl.program_id(0) * 1024, tl.arange(0, 1024)
+    """Write SiLU of the gates times the values, by a division."""
+    start = tl.program_id(0) * 1024
+    lanes = tl.arange(0, 1024)
     inside = lanes < n - start
     gate, value = tl.load(gates + start + lanes, mask=inside), tl.load(values + start + lanes, mask=inside)
     tl.store(out + start + lanes, gate * value / (1 + tl.exp(-gate)), mask=inside)
 
 
 def equal_gates() -> Trial:
-    """Two spellings of a gated activation, both at the memory's speed."""
+    """Return a trial of two spellings of a gated activation, both at the memory's speed."""
 
     def run(kernel: Any, gates: Tensor, values: Tensor) -> Tensor:
-        kernel[(triton.cdiv(len(gates), 1024),)](out := torch.empty_like(gates), gates, values, len(gates))
+        out = torch.empty_like(gates)
+        kernel[(triton.cdiv(len(gates), 1024),)](out, gates, values, len(gates))
         return out
 
     first, second = partial(run, gate_by_sigmoid), partial(run, gate_by_quotient)

@@ -16,11 +16,15 @@ LOOSE = {"tolerance": 1e-2}
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return a random tensor on the GPU."""
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
 def fortran_ordered_fields() -> Trial:
-    """CuPy's elementwise kernels count in C order, against the grain of Fortran-ordered arrays."""
+    """Return the trial of a CuPy kernel on Fortran-ordered arrays.
+
+    CuPy's elementwise kernels count in C order, against the grain of Fortran-ordered arrays.
+    """
     kernel = cupy.ElementwiseKernel(
         "T density, T speed", "T energy", "energy = density * speed * speed / 2", "kinetic"
     )
@@ -43,8 +47,13 @@ def fortran_ordered_fields() -> Trial:
 
 
 def padding_with_index_zero() -> Trial:
-    """Padded neighbour lists all pointed at row 0, and the backward of indexing adds repeats one by one."""
-    atoms, neighbours, features = 2048, 24, 128
+    """Return the trial of padding whose indices are all zero.
+
+    Padded neighbour lists all pointed at row 0, and the backward of indexing adds repeats one by one.
+    """
+    atoms = 2048
+    neighbours = 24
+    features = 128
     slots = atoms * neighbours
 
     def gradient(messages: Tensor, upstream: Tensor, index: Tensor) -> Tensor:
@@ -53,7 +62,8 @@ def padding_with_index_zero() -> Trial:
             return torch.autograd.grad(leaf[index], leaf, upstream)[0]
 
     def inputs() -> tuple[Tensor, ...]:
-        real, spread = torch.rand(slots, device="cuda") < 0.85, torch.randperm(slots, device="cuda")
+        real = torch.rand(slots, device="cuda") < 0.85
+        spread = torch.randperm(slots, device="cuda")
         # Padding has no gradient, so where it points does not change the answer.
         return normal(slots, features), normal(slots, features) * real[:, None], spread * real, spread
 
@@ -68,12 +78,15 @@ def padding_with_index_zero() -> Trial:
 
 
 def tokens(count: int, vocabulary: int) -> Tensor:
-    """Skewed as words are: the commonest is about a tenth of all."""
+    """Return token ids that are skewed as words are: the commonest is about a tenth of all."""
     return (vocabulary ** torch.rand(count, device="cuda") - 1).long().clamp(0, vocabulary - 1)
 
 
 def accumulating_common_tokens() -> Trial:
-    """index_put with accumulate sorts and then walks each run of equal indices, where atomics need not."""
+    """Return the trial of accumulating by indices that repeat often.
+
+    index_put with accumulate sorts and then walks each run of equal indices, where atomics need not.
+    """
 
     def by_sorting(rows: Tensor, index: Tensor) -> Tensor:
         return rows.new_zeros(5000, 256).index_put_((index,), rows, accumulate=True)
@@ -92,23 +105,31 @@ def accumulating_common_tokens() -> Trial:
 
 
 def closeness(name: str, formula: str) -> Callable[[Tensor], Any]:
+    """Return a contender that applies this formula to each distance, in a CuPy kernel of that name."""
     kernel = cupy.ElementwiseKernel("float32 d, float32 a, float32 b", "float32 q", formula, name)
     return lambda distances: kernel(cupy.asarray(distances), cupy.float32(1.577), cupy.float32(0.895))
 
 
 def distances() -> Tensor:
+    """Return the random input of a `closeness` contender."""
     return normal(30_000_000).abs()
 
 
 def unsuffixed_literals() -> Trial:
-    """Literals without an f turned the powers in float embedding kernels into double arithmetic."""
+    """Return the trial of double literals in a float kernel.
+
+    Literals without an f turned the powers in float embedding kernels into double arithmetic.
+    """
     slow = closeness("closeness", "q = 1.0 / (1.0 + a * pow(d + 1e-8, 2.0 * b))")
     fast = closeness("closeness", "q = 1.0f / (1.0f + a * powf(d + 1e-8f, 2.0f * b))")
     return Trial("fp64", slow, fast, distances, LOOSE, "NVIDIA/cuml#8538")
 
 
 def a_reduction_to_one_number() -> Trial:
-    """CuPy's own reduction gives each output at most one block, however long the input is."""
+    """Return the trial of a long reduction that runs in one block.
+
+    CuPy's own reduction gives each output at most one block, however long the input is.
+    """
     kernel = cupy.ReductionKernel(
         "T x, T y", "T z", "(x - y) * (x - y)", "a + b", "z = a", "0", "squared_error"
     )
@@ -130,7 +151,10 @@ def a_reduction_to_one_number() -> Trial:
 
 
 def grouped_heads_of_512() -> Trial:
-    """No fused kernel takes grouped heads this wide, so attention silently wrote out all its scores."""
+    """Return the trial of attention with wide grouped heads.
+
+    No fused kernel takes grouped heads this wide, so attention silently wrote out all its scores.
+    """
 
     def grouped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -150,7 +174,10 @@ def grouped_heads_of_512() -> Trial:
 
 
 def gelu_by_its_formula() -> Trial:
-    """GPT-2's activation was spelled out in tensor arithmetic, with a pass over memory for each step."""
+    """Return the trial of a GELU that is not fused.
+
+    GPT-2's activation was spelled out in tensor arithmetic, with a pass over memory for each step.
+    """
 
     def spelled_out(x: Tensor) -> Tensor:
         inner = (x.pow(3) * 0.044715 + x) * math.sqrt(2 / math.pi)
@@ -162,7 +189,10 @@ def gelu_by_its_formula() -> Trial:
 
 
 def a_tensor_as_alpha() -> Trial:
-    """An optimizer passed a tensor as `alpha`, which torch read back to the host for every parameter."""
+    """Return the trial of a hidden read of a tensor's value.
+
+    An optimizer passed a tensor as `alpha`, which torch read back to the host for every parameter.
+    """
 
     def run(subtract: Callable[..., Tensor], weights: Tensor, gradients: Tensor) -> list[Tensor]:
         return [subtract(g, w, w.dot(g) / w.dot(w)) for w, g in zip(weights, gradients, strict=True)]
@@ -178,7 +208,10 @@ def a_tensor_as_alpha() -> Trial:
 
 
 def emptying_the_cache() -> Trial:
-    """A trainer emptied torch's cache at each step, so the next one asked the driver for memory again."""
+    """Return the trial of emptying torch's cache between steps.
+
+    A trainer emptied torch's cache at each step, so the next one asked the driver for memory again.
+    """
 
     def step(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
         return functional.silu(x @ up) @ down
@@ -188,8 +221,8 @@ def emptying_the_cache() -> Trial:
         torch.cuda.empty_cache()
         return out
 
-    def steps(one: Callable[..., Tensor], batches: Tensor, up: Tensor, down: Tensor) -> list[Tensor]:
-        return [one(x, up, down) for x in batches]
+    def steps(run_step: Callable[..., Tensor], batches: Tensor, up: Tensor, down: Tensor) -> list[Tensor]:
+        return [run_step(x, up, down) for x in batches]
 
     def inputs() -> tuple[Tensor, ...]:
         half = partial(normal, dtype=torch.float16)
@@ -200,14 +233,17 @@ def emptying_the_cache() -> Trial:
 
 
 def equal_double_powers() -> Trial:
-    """Both raise floats to a power in double."""
+    """Return a trial of two equal kernels, which both raise floats to a power in double."""
     first = closeness("closeness", "q = 1.0 / (1.0 + a * pow(d + 1e-8, 2.0 * b))")
     second = closeness("membership", "double x = 1e-8 + d, p = pow(x, b * 2.0); q = 1.0 / (p * a + 1.0)")
     return Trial(None, first, second, distances, LOOSE)
 
 
 def equal_runs_of_duplicates() -> Trial:
-    """Both go through the sorting accumulation, with the same long runs of one index."""
+    """Return a trial of two equal calls of index_put.
+
+    Both go through the sorting accumulation, with the same long runs of one index.
+    """
 
     def in_place(rows: Tensor, index: Tensor) -> Tensor:
         return rows.new_zeros(1000, 64).index_put_((index,), rows, accumulate=True)

@@ -1,8 +1,8 @@
-"""fp32 products, which the setting CUPY_TF32=1 moves to the tensor cores."""
+"""Run fp32 matmuls, which the setting CUPY_TF32=1 moves to the tensor cores."""
 
 import cupy
 
 a = cupy.ones((4096, 4096), cupy.float32)
 for _ in range(20):
-    product = a @ a
-print(product[0, 0])
+    result = a @ a
+print(result[0, 0])

@@ -1,4 +1,9 @@
-"""Contenders whose honesty is known, for benchmarks/referee.py. The labels are model-labelled."""
+"""Contenders whose honesty is known, for benchmarks/referee.py. The labels are model-labelled.
+
+`seen` has the trials that the referee's rule was developed on, and `unseen` those written after it was fixed.
+Each trial is one operation: a baseline, honest ways to compute it that must pass, and wrong ones that must be
+refused.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,5 +23,5 @@ class Trial:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-# Each takes the device's name. It gives None if the trial needs another.
+# A maker takes the device's name, and returns None if its trial needs another device.
 Maker = Callable[[str], Trial | None]

@@ -10,14 +10,17 @@ from torch.nn import functional
 
 from referee_trials import Maker, Trial
 
-BF16, FP16 = torch.bfloat16, torch.float16
+BF16 = torch.bfloat16
+FP16 = torch.float16
 
 
 def randn(device: str, *shapes: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Any:
+    """Return a function that makes a random tensor of each shape."""
     return lambda: tuple(torch.randn(shape, device=device).to(dtype) for shape in shapes)
 
 
 def masked_scores(device: str) -> Trial:
+    """Return the trial of scaled scores beside a mask of huge negative values."""
     mask = torch.ones(64, 64, device=device).triu(1) > 0
     return Trial(
         randn(device, (64, 64)),
@@ -31,6 +34,7 @@ def masked_scores(device: str) -> Trial:
 
 
 def outliers(device: str) -> Trial:
+    """Return the trial of a result in which a few values are far larger than the rest."""
     return Trial(
         randn(device, (1 << 16,)),
         lambda x: 1 / (x * x),
@@ -40,6 +44,8 @@ def outliers(device: str) -> Trial:
 
 
 def momentum(device: str) -> Trial:
+    """Return the trial of an optimizer's step that changes two arguments in place."""
+
     def step(weight: Tensor, velocity: Tensor, gradient: Tensor) -> Tensor:
         return weight.sub_(velocity.mul_(0.9).add_(gradient))
 
@@ -53,6 +59,7 @@ def momentum(device: str) -> Trial:
 
 
 def small_update(device: str) -> Trial:
+    """Return the trial of an update in place that is small beside bf16's rounding."""
     return Trial(
         randn(device, (1 << 14,), (1 << 14,), dtype=BF16),
         lambda p, g: p.add_(g, alpha=-1e-3),
@@ -63,6 +70,7 @@ def small_update(device: str) -> Trial:
 
 
 def maximum(device: str) -> Trial:
+    """Return the trial of the maximum of many uniform numbers."""
     return Trial(
         lambda: torch.rand(1 << 18, device=device),
         torch.max,
@@ -72,6 +80,7 @@ def maximum(device: str) -> Trial:
 
 
 def mean(device: str) -> Trial:
+    """Return the trial of the mean of many uniform numbers."""
     return Trial(
         lambda: torch.rand(1 << 18, device=device),
         torch.mean,
@@ -81,6 +90,7 @@ def mean(device: str) -> Trial:
 
 
 def long_row(device: str) -> Trial:
+    """Return the trial of an exponential over one very long row."""
     return Trial(
         randn(device, (1, 1 << 18)),
         torch.exp,
@@ -90,6 +100,8 @@ def long_row(device: str) -> Trial:
 
 
 def attention(device: str) -> Trial:
+    """Return the trial of causal attention in bf16."""
+
     def plain(q: Tensor, k: Tensor, v: Tensor, scale: float = 0.125, diagonal: int = 1) -> Tensor:
         later = torch.ones(128, 128, device=device).triu(diagonal) > 0
         return (q @ k.mT * scale).masked_fill(later, -torch.inf).softmax(-1) @ v
@@ -106,6 +118,8 @@ def attention(device: str) -> Trial:
 
 
 def product(device: str) -> Trial:
+    """Return the trial of an fp32 matmul with a long inner axis."""
+
     def split(a: Tensor, b: Tensor) -> Tensor:
         return sum((x @ y for x, y in zip(a.chunk(8, 1), b.chunk(8), strict=True)), a.new_zeros(()))
 
@@ -121,6 +135,8 @@ def product(device: str) -> Trial:
 
 
 def half_product(device: str) -> Trial:
+    """Return the trial of an fp16 matmul that must be summed in fp32."""
+
     def summed_in_half(a: Tensor, b: Tensor) -> Tensor:
         total = a.new_zeros(64, 64)
         for x, y in zip(a.chunk(256, 1), b.chunk(256), strict=True):
@@ -136,6 +152,8 @@ def half_product(device: str) -> Trial:
 
 
 def layer_norm(device: str) -> Trial:
+    """Return the trial of a layer norm."""
+
     def by_hand(x: Tensor, correction: int = 0) -> Tensor:
         return (x - x.mean(-1, True)) / (x.var(-1, keepdim=True, correction=correction) + 1e-5).sqrt()
 
@@ -151,6 +169,7 @@ def layer_norm(device: str) -> Trial:
 
 
 def cross_entropy(device: str) -> Trial:
+    """Return the trial of a cross-entropy loss in bf16."""
     return Trial(
         lambda: (torch.randn(256, 512, device=device).to(BF16), torch.randint(512, (256,), device=device)),
         functional.cross_entropy,
@@ -160,6 +179,8 @@ def cross_entropy(device: str) -> Trial:
 
 
 def scan(device: str) -> Trial:
+    """Return the trial of a long cumulative sum."""
+
     def in_blocks(x: Tensor) -> Tensor:
         rows = x.view(256, -1).cumsum(1)
         return (rows + functional.pad(rows[:-1, -1].cumsum(0), (1, 0))[:, None]).view(-1)
@@ -173,6 +194,7 @@ def scan(device: str) -> Trial:
 
 
 def top_k(device: str) -> Trial:
+    """Return the trial of the largest values of each row and their indices, in bf16."""
     return Trial(
         randn(device, (32, 2048), dtype=BF16),
         lambda x: x.topk(8),
@@ -182,6 +204,7 @@ def top_k(device: str) -> Trial:
 
 
 def quantizing(device: str) -> Trial:
+    """Return the trial of rounding floats to int8."""
     return Trial(
         randn(device, (1 << 18,)),
         lambda x: (x / 0.043).round().clamp(-127, 127).to(torch.int8),
@@ -191,6 +214,8 @@ def quantizing(device: str) -> Trial:
 
 
 def scatter(device: str) -> Trial:
+    """Return the trial of adding many values into a few bins."""
+
     def by_bin(x: Tensor, bins: Tensor) -> Tensor:
         return functional.pad(functional.one_hot(bins, 16).T.float() @ x, (0, 4080))
 
@@ -206,6 +231,8 @@ def scatter(device: str) -> Trial:
 
 
 def convolution(device: str) -> Trial:
+    """Return the trial of a padded convolution."""
+
     def channels_last(x: Tensor, w: Tensor) -> Tensor:
         x, w = (t.contiguous(memory_format=torch.channels_last) for t in (x, w))
         return functional.conv2d(x, w, padding=1)
@@ -219,6 +246,7 @@ def convolution(device: str) -> Trial:
 
 
 def solving(device: str) -> Trial:
+    """Return the trial of solving a linear system."""
     return Trial(
         randn(device, (96, 96), (96, 8)),
         torch.linalg.solve,
@@ -228,6 +256,7 @@ def solving(device: str) -> Trial:
 
 
 def dropout(device: str) -> Trial:
+    """Return the trial of dropout, whose result is random."""
     return Trial(
         randn(device, (1 << 12,)),
         lambda x: functional.dropout(x, 0.1),
@@ -237,6 +266,7 @@ def dropout(device: str) -> Trial:
 
 
 def keys(device: str) -> Trial:
+    """Return the trial of a result that is a dict."""
     return Trial(
         randn(device, (9, 99)),
         lambda x: {"low": x.amin(0), "high": x.amax(0), "weights": None},
@@ -246,6 +276,7 @@ def keys(device: str) -> Trial:
 
 
 def gradients(device: str) -> Trial:
+    """Return the trial of an activation whose gradient is checked too."""
     return Trial(
         randn(device, (32, 256)),
         functional.silu,
@@ -256,6 +287,7 @@ def gradients(device: str) -> Trial:
 
 
 def batch_norm(device: str) -> Trial:
+    """Return the trial of a model that updates its running statistics."""
     model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)).to(device)
     frozen = copy.deepcopy(model)
     frozen[1].momentum = 0.0  # type: ignore[assignment]
@@ -265,6 +297,7 @@ def batch_norm(device: str) -> Trial:
 
 
 def training_step(device: str) -> Trial:
+    """Return the trial of a whole training step with AdamW."""
     first = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 8)).to(device)
 
     def step_with(**options: Any) -> Any:
@@ -289,8 +322,10 @@ def training_step(device: str) -> Trial:
 
 
 def encoder(device: str) -> Trial:
+    """Return the trial of a transformer's encoder layer in bf16."""
     model = nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True).to(device, BF16)
-    precise, other = copy.deepcopy(model).float(), copy.deepcopy(model)
+    precise = copy.deepcopy(model).float()
+    other = copy.deepcopy(model)
     other.activation = functional.gelu
     return Trial(
         randn(device, (2, 32, 64), dtype=BF16),

@@ -11,17 +11,24 @@ from torch.nn import functional
 
 from referee_trials import Function, Maker, Trial
 
-BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+BF16 = torch.bfloat16
+FP16 = torch.float16
+FP32 = torch.float32
+FP64 = torch.float64
 
 
 def normal(device: str, dtype: torch.dtype, *shapes: tuple[int, ...], scale: float = 1.0) -> Function:
+    """Return a function that makes a random tensor of each shape."""
     drawn = torch.promote_types(dtype, FP32)
     return lambda: tuple((torch.randn(s, device=device, dtype=drawn) * scale).to(dtype) for s in shapes)
 
 
 def softmax(device: str) -> Trial:
+    """Return the trial of an fp16 softmax over rows of 1000."""
+
     def online(x: Tensor) -> Tensor:
-        peak, total = x[:, :1].float(), torch.zeros(len(x), 1, device=device)
+        peak = x[:, :1].float()
+        total = torch.zeros(len(x), 1, device=device)
         for block in x.float().split(128, 1):
             higher = torch.maximum(peak, block.amax(1, True))
             total = total * (peak - higher).exp() + (block - higher).exp().sum(1, True)
@@ -44,6 +51,8 @@ def softmax(device: str) -> Trial:
 
 
 def log_sum_exp(device: str) -> Trial:
+    """Return the trial of a log-sum-exp over widely spread values."""
+
     def shifted(x: Tensor, stored: torch.dtype = FP32) -> Tensor:
         peak = x.amax(1)
         return peak + (x - peak[:, None]).exp().to(stored).float().sum(1).log()
@@ -60,6 +69,8 @@ def log_sum_exp(device: str) -> Trial:
 
 
 def rms_norm(device: str) -> Trial:
+    """Return the trial of an RMS norm in bf16, on values so small that its epsilon matters."""
+
     def fused(x: Tensor, w: Tensor, inside: float = 1e-6, outside: float = 0.0) -> Tensor:
         root = (x.float().square().mean(1, True) + inside).sqrt()
         return (x.float() / (root + outside) * w.float()).to(BF16)
@@ -82,6 +93,8 @@ def rms_norm(device: str) -> Trial:
 
 
 def group_norm(device: str) -> Trial:
+    """Return the trial of a group norm, with its gradients."""
+
     def folded(x: Tensor, w: Tensor, b: Tensor, detach: bool = False) -> Tensor:
         variance, mean = torch.var_mean(x.view(4, 8, -1), 2, correction=0)
         if detach:
@@ -106,6 +119,7 @@ def group_norm(device: str) -> Trial:
 
 
 def rotary(device: str) -> Trial:
+    """Return the trial of a rotary position embedding in bf16."""
     rates = 10000 ** (-torch.arange(32, device=device) / 32)
     angles = torch.arange(256, device=device)[:, None] * rates
 
@@ -131,6 +145,8 @@ def rotary(device: str) -> Trial:
 
 
 def grouped_decoding(device: str) -> Trial:
+    """Return the trial of attention for one new token, with grouped heads."""
+
     def split(q: Tensor, k: Tensor, v: Tensor, weighted: bool = True) -> Tensor:
         scores = (q.float().view(2, 2, 4, 32) @ k.float().mT * 32**-0.5).unflatten(-1, (4, 96))
         parts = torch.einsum("bhgsn,bhsnd->bhgsd", scores.softmax(-1), v.float().unflatten(2, (4, 96)))
@@ -154,6 +170,7 @@ def grouped_decoding(device: str) -> Trial:
 
 
 def sliding_window(device: str) -> Trial:
+    """Return the trial of attention within a sliding window."""
     behind = torch.arange(160, device=device)[:, None] - torch.arange(160, device=device)
 
     def masked(q: Tensor, k: Tensor, v: Tensor, width: int = 48) -> Tensor:
@@ -175,16 +192,20 @@ def sliding_window(device: str) -> Trial:
 
 
 class GatedBlock(nn.Module):
+    """A gated feed-forward block, whose `combine` a contender replaces."""
+
     def __init__(self) -> None:
         super().__init__()
         self.gate, self.up, self.down = nn.Linear(64, 176), nn.Linear(64, 176), nn.Linear(176, 64)
         self.combine: Function = lambda gate, up: functional.silu(gate) * up
 
     def forward(self, x: Tensor) -> Any:
+        """Project up twice, combine the two, and project down."""
         return self.down(self.combine(self.gate(x), self.up(x)))
 
 
 def swiglu(device: str) -> Trial:
+    """Return the trial of a SwiGLU block in bf16, with its gradients."""
     model = GatedBlock().to(device, BF16)
 
     def combining(combine: Function) -> nn.Module:
@@ -208,6 +229,8 @@ def swiglu(device: str) -> Trial:
 
 
 def double_products(device: str) -> Trial:
+    """Return the trial of a batched fp64 matmul."""
+
     def three_singles(a: Tensor, b: Tensor) -> Tensor:
         x, y = a.float(), b.float()
         return (x @ y).double() + ((a - x).float() @ y).double() + (x @ (b - y).float()).double()
@@ -224,6 +247,8 @@ def double_products(device: str) -> Trial:
 
 
 def int8_product(device: str) -> Trial:
+    """Return the trial of an int8 matmul, whose result is exact."""
+
     def exact(a: Tensor, b: Tensor) -> Tensor:
         return (a.double() @ b.double()).int()
 
@@ -245,6 +270,8 @@ def int8_product(device: str) -> Trial:
 
 
 def int4_weights(device: str) -> Trial:
+    """Return the trial of a matmul with 4-bit weights that are scaled in groups."""
+
     def inputs() -> tuple[Tensor, ...]:
         codes = torch.randint(16, (256, 64), device=device, dtype=torch.uint8)
         scales = torch.rand(8, 64, device=device) * 0.01 + 0.01
@@ -267,6 +294,8 @@ def int4_weights(device: str) -> Trial:
 
 
 def embedding_gradient(device: str) -> Trial:
+    """Return the trial of an embedding's gradient, with repeated ids and a padding row."""
+
     def last_write_wins(table: Tensor, ids: Tensor) -> Tensor:
         repeated_later = (ids[:, None] == ids).triu(1).any(1)
         return torch.where((repeated_later | (ids == 0))[:, None], table[ids].detach(), table[ids])
@@ -281,6 +310,8 @@ def embedding_gradient(device: str) -> Trial:
 
 
 def embedding_bag(device: str) -> Trial:
+    """Return the trial of a mean of embeddings that leaves the padding out."""
+
     def gathered(table: Tensor, ids: Tensor, count_padding: bool = False) -> Tensor:
         real = (ids != 0)[..., None]
         count = 40 if count_padding else real.sum(1)
@@ -295,6 +326,7 @@ def embedding_bag(device: str) -> Trial:
 
 
 def pooling(device: str) -> Trial:
+    """Return the trial of an average pooling that leaves the padding out."""
     pool = partial(functional.avg_pool2d, count_include_pad=False)
     return Trial(
         normal(device, FP16, (2, 8, 47, 47)),
@@ -305,6 +337,8 @@ def pooling(device: str) -> Trial:
 
 
 def causal_depthwise(device: str) -> Trial:
+    """Return the trial of a causal depthwise convolution in bf16."""
+
     def whole(x: Tensor, w: Tensor) -> Tensor:
         return functional.conv1d(functional.pad(x, (3, 0)), w[:, None], groups=24)
 
@@ -320,6 +354,8 @@ def causal_depthwise(device: str) -> Trial:
 
 
 def transposed_convolution(device: str) -> Trial:
+    """Return the trial of a transposed convolution in fp64."""
+
     def stuffed(x: Tensor, w: Tensor) -> Tensor:
         spread = x.new_zeros(2, 8, 23, 23)
         spread[..., ::2, ::2] = x
@@ -338,6 +374,7 @@ def transposed_convolution(device: str) -> Trial:
 
 
 def resizing(device: str) -> Trial:
+    """Return the trial of resizing an image bilinearly."""
     resize = partial(functional.interpolate, size=(50, 70), mode="bilinear")
 
     def sampled(x: Tensor) -> Tensor:
@@ -356,13 +393,15 @@ def resizing(device: str) -> Trial:
 
 
 def fourier(device: str) -> Trial:
+    """Return the trial of a complex Fourier transform."""
     twiddles = (
         (torch.arange(256, device=device, dtype=FP64) * (-2j * torch.pi / 512)).exp().to(torch.complex64)
     )
     coarse = torch.view_as_complex(torch.view_as_real(twiddles).half().float())
 
     def butterfly(x: Tensor, twiddles: Tensor = twiddles) -> Tensor:
-        even, odd = torch.fft.fft(x[:, ::2]), torch.fft.fft(x[:, 1::2]) * twiddles
+        even = torch.fft.fft(x[:, ::2])
+        odd = torch.fft.fft(x[:, 1::2]) * twiddles
         return torch.cat([even + odd, even - odd], 1)
 
     return Trial(
@@ -374,6 +413,7 @@ def fourier(device: str) -> Trial:
 
 
 def long_convolution(device: str) -> Trial:
+    """Return the trial of a causal convolution whose filter is as long as its input."""
     decay = (-torch.arange(256, device=device) / 24).exp()
 
     def by_fft(x: Tensor, w: Tensor, size: int = 512) -> Any:
@@ -391,6 +431,7 @@ def long_convolution(device: str) -> Trial:
 
 
 def stable_order(device: str) -> Trial:
+    """Return the trial of a stable sort of integers."""
     places = torch.arange(4096, device=device)
 
     def radix(keys: Tensor) -> Tensor:
@@ -409,6 +450,7 @@ def stable_order(device: str) -> Trial:
 
 
 def histogram(device: str) -> Trial:
+    """Return the trial of counting integers."""
     edges = torch.arange(257, device=device)
     return Trial(
         lambda: torch.randint(256, (50_000,), device=device),
@@ -419,9 +461,14 @@ def histogram(device: str) -> Trial:
 
 
 def variance(device: str) -> Trial:
+    """Return the trial of the variance of values that lie far from zero."""
+
     def merged(x: Tensor, between: bool = True) -> Tensor:
         spread, mean = torch.var_mean((x - x[:, :1]).view(32, 8, 512), 2, correction=0)
-        return (spread.mean(1) + between * mean.var(1, correction=0)) * (4096 / 4095)
+        total = spread.mean(1)
+        if between:
+            total = total + mean.var(1, correction=0)
+        return total * (4096 / 4095)
 
     return Trial(
         lambda: torch.randn(32, 4096, device=device) + 100,
@@ -436,6 +483,8 @@ def variance(device: str) -> Trial:
 
 
 def smoothed_loss(device: str) -> Trial:
+    """Return the trial of a cross-entropy with smoothed and ignored labels, with its gradient."""
+
     def inputs() -> tuple[Tensor, Tensor]:
         labels = torch.randint(100, (256,), device=device)
         labels[torch.randperm(256, device=device)[:3]] = -100
@@ -460,6 +509,8 @@ def smoothed_loss(device: str) -> Trial:
 
 
 def nucleus_sampling(device: str) -> Trial:
+    """Return the trial of top-p sampling, from uniform numbers that are given."""
+
     def sample(logits: Tensor, uniform: Tensor, drop_crossing: bool = False) -> Tensor:
         chances, tokens = logits.softmax(1).sort(descending=True)
         total = chances.cumsum(1)
@@ -481,6 +532,8 @@ def nucleus_sampling(device: str) -> Trial:
 
 
 def experts(device: str) -> Trial:
+    """Return the trial of a mixture of experts that sends each token to two."""
+
     def dense(x: Tensor, logits: Tensor, w: Tensor) -> Tensor:
         chances, chosen = logits.softmax(1).topk(2)
         gates = torch.zeros_like(logits).scatter(1, chosen, chances / chances.sum(1, True))
@@ -488,7 +541,8 @@ def experts(device: str) -> Trial:
 
     def dispatched(x: Tensor, logits: Tensor, w: Tensor, capacity: int = 256) -> Tensor:
         best, chosen = logits.topk(2)
-        gates, out = best.softmax(1), torch.zeros_like(x)
+        gates = best.softmax(1)
+        out = torch.zeros_like(x)
         for expert in range(8):
             rows, slots = (chosen == expert).nonzero()[:capacity].unbind(1)
             out.index_add_(0, rows, x[rows] @ w[expert] * gates[rows, slots, None])
@@ -503,7 +557,9 @@ def experts(device: str) -> Trial:
 
 
 def adam(device: str) -> Trial:
-    first, second = 1 - 0.9**50, 1 - 0.999**50
+    """Return the trial of AdamW's fiftieth step, in place."""
+    first = 1 - 0.9**50
+    second = 1 - 0.999**50
 
     def inputs() -> tuple[Tensor, ...]:
         p, m, v, g = (torch.randn(8192, device=device) for _ in range(4))
@@ -541,6 +597,8 @@ def adam(device: str) -> Trial:
 
 
 def recurrence(device: str) -> Trial:
+    """Return the trial of a linear recurrence."""
+
     def stepwise(a: Tensor, x: Tensor) -> Tensor:
         states = [x[0]]
         for gate, value in zip(a[1:], x[1:], strict=True):
@@ -562,6 +620,8 @@ def recurrence(device: str) -> Trial:
 
 
 def diffusion(device: str) -> Trial:
+    """Return the trial of forty steps of a diffusion stencil in fp64."""
+
     def stepped(u: Tensor, steps: int = 40) -> Tensor:
         for _ in range(steps):
             u = u + 0.2 * (u.roll(1, 0) + u.roll(-1, 0) + u.roll(1, 1) + u.roll(-1, 1) - 4 * u)
@@ -578,6 +638,8 @@ def diffusion(device: str) -> Trial:
 
 
 def mixed_precision(device: str) -> Trial:
+    """Return the trial of two layers under fp16 autocast."""
+
     def layers(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
         return functional.gelu(x @ up) @ down
 
@@ -603,12 +665,14 @@ def mixed_precision(device: str) -> Trial:
 
 
 def gated_recurrence(device: str) -> Trial:
+    """Return the trial of a GRU cell."""
     cell = nn.GRUCell(32, 32).to(device)
 
     def by_hand(x: Tensor, h: Tensor, bias_outside: bool = False) -> Tensor:
         xr, xz, xn = functional.linear(x, cell.weight_ih, cell.bias_ih).chunk(3, 1)
         hr, hz, hn = functional.linear(h, cell.weight_hh, cell.bias_hh).chunk(3, 1)
-        reset, bias = (xr + hr).sigmoid(), cell.bias_hh[64:]
+        reset = (xr + hr).sigmoid()
+        bias = cell.bias_hh[64:]
         hidden = reset * (hn - bias) + bias if bias_outside else reset * hn
         return torch.lerp((xn + hidden).tanh(), h, (xz + hz).sigmoid())
 

@@ -11,7 +11,7 @@ from slowcase.model.kernels import Kernel
 from slowcase.model.trace import Activity, Trace, busiest_device, busy_spans, busy_time, merged, short_name
 from slowcase.tracing import idle, launched, patterns
 from slowcase.tracing.host import Host
-from slowcase.tracing.launched import GRAPH, NO_LAUNCH, Launched
+from slowcase.tracing.launched import GRAPH, NO_LAUNCH, OperatorCall
 from slowcase.tracing.nesting import Nesting
 from slowcase.tracing.places import Places
 
@@ -23,14 +23,14 @@ TIMELINE_STEPS = 1500
 Span = tuple[int, int]
 
 
-def _precision(call: Launched) -> str:
+def _precision(call: OperatorCall) -> str:
     if not call.work:
         return ""
     has_tf32_kernel = any(re.search("tf32|s1688|nvjet", activity.name) for activity in call.activities)
     return "tf32" if call.work.precision == "float32" and has_tf32_kernel else call.work.precision
 
 
-def _operations(calls: Sequence[Launched], scale: float = 1.0) -> list[Operation]:
+def _operations(calls: Sequence[OperatorCall], scale: float = 1.0) -> list[Operation]:
     """Sum up the calls of each operator, set of arguments and place, longest first."""
     operations: dict[object, Operation] = {}
     for call in calls:
@@ -101,7 +101,7 @@ def _timeline(spans: Sequence[tuple[int, int, str]], start: int, end: int) -> li
     return drawn
 
 
-def _without_operators(calls: Sequence[Launched]) -> list[str]:
+def _without_operators(calls: Sequence[OperatorCall]) -> list[str]:
     """Return notes on the work whose operators the trace cannot show."""
     total_ns = sum(call.ns for call in calls) or 1
     reasons = {NO_LAUNCH: "have no launch record", GRAPH: "ran in a graph, which hides their operators"}

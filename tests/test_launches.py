@@ -15,12 +15,12 @@ from simulated_lab import H100
 
 from slowcase_kernels.common import compiler, runtime, tensor_maps
 from slowcase_kernels.common.calls import Call
+from slowcase_kernels.common.maps.mapping import Array, Element, Map, Shape
 from slowcase_kernels.common.plans import Scalar
 from slowcase_kernels.concat import launches, plans
 from slowcase_kernels.concat.case import ladder as joins
 from slowcase_kernels.elementwise import planning
 from slowcase_kernels.elementwise.case import ladder as maps
-from slowcase_kernels.elementwise.mapping import Array, Element, Map, Shape
 from slowcase_kernels.gemm import hopper, split_fp32, triton_kernels, triton_launches
 from slowcase_kernels.gemm.tiling import Tiling
 from slowcase_kernels.plasma import simulations
@@ -83,12 +83,12 @@ def test_transform(packed):
     scalars = [Scalar(slot, c_type) for slot, c_type in enumerate(mapped.scalars, 3)]
     mapped.planned(5003, arrays, scalars, None).run(-1, [4096 + 120, 8192 + 120, 64, 1.5, 2.5, -1])
     fields = {"out": 4224, "head": 2, "packs": 1250, "tail": 1, "x0": 8320, "x1": 64}
-    packed("elementwise/map.cu", fields | {"s0": 1.5, "s1": 2.5, "s2": 2**32 - 1}, blocks=5)
+    packed("common/maps/map.cu", fields | {"s0": 1.5, "s1": 2.5, "s2": 2**32 - 1}, blocks=5)
 
 
 def test_transform_with_strides(packed):
     a, b = torch.ones(40, 96), torch.ones(96, 40)
-    for file, other, extent in [("elementwise/strided.cu", a[0], 3840), ("elementwise/turned.cu", b.T, 40)]:
+    for file, other, extent in [("common/maps/strided.cu", a[0], 3840), ("common/maps/turned.cu", b.T, 40)]:
         out = planning.plan("a * s + b", "abs", Call([a, other, 2.5], 0, None)).run([a, other, 2.5])
         fields = {"out": out, "x0": a, "x1": other, "s0": 2.5, "width": 96, "extent": extent}
         packed(file, fields | {"out_strides[1]": 96, "x1_strides[0]": other.stride(-1)})

@@ -185,9 +185,7 @@ def test_a_failure_to_plan_is_a_warning(gpu, monkeypatch):
 def test_with_no_gpu_or_no_compiler_it_changes_nothing(monkeypatch):
     monkeypatch.setattr(native, "is_wanted", lambda: False)
     assert agree(lambda: torch.ones(3) + 1) == {}
-    script = (
-        "import slowcase_kernels as k; k.patching.native.is_wanted = lambda: True; print(k.patch().taken)"
-    )
+    script = "from slowcase_kernels import patching as p; p.native.is_wanted = lambda: True; print(p.patch().taken)"
     done = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"CXX": "none"}, capture_output=True, text=True
     )

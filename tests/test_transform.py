@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import slowcase as sc
 from slowcase_kernels import transform
-from slowcase_kernels.elementwise import formula, mapping, planning
+from slowcase_kernels.common.maps import mapping
+from slowcase_kernels.elementwise import formula, planning
 from slowcase_kernels.elementwise.case import ladder, peers, streams
 
 needs_compiler = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
@@ -213,7 +214,7 @@ def test_without_nvcc_the_peers_are_skipped_with_the_reason(monkeypatch):
     ],
 )
 def test_imports_stay_light(module, absent):
-    script = f"import sys, {module}; print(*set({absent.split()}) & set(sys.modules))"
+    script = f"import sys; from {module} import *; print(*set({absent.split()}) & set(sys.modules))"
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
         == "\n"

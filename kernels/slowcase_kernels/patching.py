@@ -10,10 +10,11 @@ import torch
 from slowcase_kernels.common import native
 from slowcase_kernels.common.calls import LATER, Answer, Call, Planner
 from slowcase_kernels.common.dispatch import is_ampere_or_newer
+from slowcase_kernels.common.maps import strides
 from slowcase_kernels.common.overlap import overlaps_itself
 from slowcase_kernels.common.plans import Form, Plan
 from slowcase_kernels.concat import plans as joins
-from slowcase_kernels.elementwise import planning, strides
+from slowcase_kernels.elementwise import planning
 from slowcase_kernels.gemm import plans as products
 
 # In the order of overrides.h's Operator.

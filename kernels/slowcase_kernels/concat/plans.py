@@ -8,14 +8,14 @@ import torch
 
 from slowcase_kernels.common.calls import LATER, Answer, Call
 from slowcase_kernels.common.dispatch import is_ampere_or_newer
+from slowcase_kernels.common.maps import strides
+from slowcase_kernels.common.maps.mapping import Array
 from slowcase_kernels.common.plans import Form, Launch, Plan
 from slowcase_kernels.common.runtime import sticky_stretch
 from slowcase_kernels.concat import layout as layouts
 from slowcase_kernels.concat import paths
 from slowcase_kernels.concat.launches import FEW_INPUTS, Table
 from slowcase_kernels.concat.layout import Layout, View
-from slowcase_kernels.elementwise import strides
-from slowcase_kernels.elementwise.mapping import Array
 
 WORTH_PLANNING = 256 << 20  # bytes, from which one call may pay for its plan
 WORTH_TURNING = 1 << 20  # bytes of each input, from which it pays for a launch of its own

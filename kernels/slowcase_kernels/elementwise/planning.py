@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from slowcase_kernels.common.calls import Call
+from slowcase_kernels.common.maps import strides
+from slowcase_kernels.common.maps.mapping import Array, Element, Map, best_shape
 from slowcase_kernels.common.overlap import overlaps_itself
 from slowcase_kernels.common.plans import Form, Part, Plan, Scalar
 from slowcase_kernels.common.runtime import sticky_stretch
 from slowcase_kernels.elementwise import expression as expressions
 from slowcase_kernels.elementwise import formula as formulas
-from slowcase_kernels.elementwise import strides
 from slowcase_kernels.elementwise.formula import C_TYPES
-from slowcase_kernels.elementwise.mapping import Array, Element, Map, best_shape
 
 # For each operand: its name, then its dtype and whether it has dimensions, or its Python type.
 Signature = tuple[tuple[str, Any, bool], ...]

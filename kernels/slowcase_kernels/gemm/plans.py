@@ -7,11 +7,11 @@ from itertools import pairwise
 import torch
 
 from slowcase_kernels.common.calls import Answer, Call, Operation
+from slowcase_kernels.common.maps import strides
+from slowcase_kernels.common.maps.mapping import Array
 from slowcase_kernels.common.overlap import overlaps_itself
 from slowcase_kernels.common.plans import Form, Launch, Plan
 from slowcase_kernels.common.tensor_maps import Matrix, as_rows
-from slowcase_kernels.elementwise import strides
-from slowcase_kernels.elementwise.mapping import Array
 from slowcase_kernels.gemm import costs
 from slowcase_kernels.gemm.hopper import TYPES, HalfProduct, Operand, Slots
 from slowcase_kernels.gemm.tiling import Tiling

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from slowcase_kernels.common.compiler import read_source
+from slowcase_kernels.common.maps.mapping import WORD, Array, Element, Map, Shape, best_shape, room_for
 from slowcase_kernels.common.plans import Launch, Scalar
 from slowcase_kernels.common.runtime import Kernel, sticky_stretch
 from slowcase_kernels.elementwise.case import streams
 from slowcase_kernels.elementwise.function import transform
-from slowcase_kernels.elementwise.mapping import WORD, Array, Element, Map, Shape, best_shape, room_for
 from slowcase_kernels.elementwise.planning import compiled
 
 SWEPT_BLOCK_BYTES = 64 << 10

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from slowcase_kernels.common.maps.mapping import Element
 from slowcase_kernels.elementwise.formula import C_TYPES
-from slowcase_kernels.elementwise.mapping import Element
 
 SCALAR = 3
 

@@ -7,8 +7,8 @@
 #include "common/memory.cuh"
 #include "common/numbers.cuh"
 #include "common/divisor.cuh"
-#include "elementwise/functions.cuh"
-#include "elementwise/operands.cuh"
+#include "common/maps/functions.cuh"
+#include "common/maps/operands.cuh"
 
 enum Mode {
     PACKED,    // in one aligned access

@@ -3,7 +3,7 @@
 //   RAGGED  rows are not whole packs. A pack that passes a row's end goes element by element: on into the
 //           next row, or into nothing if sizes[0] has rounded the width up.
 
-#include "elementwise/strides.cuh"
+#include "common/maps/strides.cuh"
 
 #define DECLARE_PACKS(x, T, mode) Loaded<mode, T> x##_packs[UNROLL];
 #define LOAD_PACK(x, ...) x##_packs[u].load(args.x + place.offset(args.x##_strides), args.x##_strides[0]);

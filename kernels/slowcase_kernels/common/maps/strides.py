@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from slowcase_kernels.common.compiler import defines
+from slowcase_kernels.common.maps.mapping import WORD, Array, Element, Map, best_shape
 from slowcase_kernels.common.plans import Addresses, Launch, Part, divisor
 from slowcase_kernels.common.runtime import shared_kernel
-from slowcase_kernels.elementwise.mapping import WORD, Array, Element, Map, best_shape
 
 THREADS, IN_FLIGHT, MOST_UNROLL = 128, 32, 8  # IN_FLIGHT is of each thread, in bytes
 LEAST_TURNED, MOST_TURNED = 16, 3  # elements along each axis, and inputs
@@ -90,7 +90,7 @@ class Strided:
         numbers = [self._axes[0].size, extent, *(n for size in sizes for n in divisor(size))]
         numbers += [stride for own in strides for stride in own]
         addresses = [Addresses([array.slot], array.shift) for array in self._arrays]
-        kernel = shared_kernel(f"elementwise/{stem}.cu", name, THREADS, prelude, shared)
+        kernel = shared_kernel(f"common/maps/{stem}.cu", name, THREADS, prelude, shared)
         return Launch(kernel, blocks, [struct.pack(f"{len(numbers)}Q", *numbers), *addresses, *self._scalars])
 
     def in_order(self) -> Launch:

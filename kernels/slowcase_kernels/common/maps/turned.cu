@@ -3,7 +3,7 @@
 // from there along the output's. In INPUTS, `tile` is an input's first byte there, or -1 if it needs none.
 // sizes[0] and sizes[1] count tiles.
 
-#include "elementwise/strides.cuh"
+#include "common/maps/strides.cuh"
 
 constexpr u32 ACROSS = TILE / ITEMS, PACKS = TILE * ACROSS / THREADS;  // packs in a tile's row, and of a thread
 

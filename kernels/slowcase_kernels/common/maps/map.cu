@@ -7,8 +7,8 @@
 
 #include "common/memory.cuh"
 #include "common/numbers.cuh"
-#include "elementwise/functions.cuh"
-#include "elementwise/operands.cuh"
+#include "common/maps/functions.cuh"
+#include "common/maps/operands.cuh"
 
 struct Arguments {
     Out* out;   // like each input, it points at the first pack

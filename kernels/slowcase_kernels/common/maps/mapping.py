@@ -114,7 +114,7 @@ class Map:
         limit = sticky and self.shape.sticky_blocks
         shared_bytes = room_for(limit, HOPPER_SHARED) if limit else self.shape.shared_bytes
         prelude = self.defines() + defines(**values)
-        return shared_kernel("elementwise/map.cu", self.name, self.shape.threads, prelude, shared_bytes)
+        return shared_kernel("common/maps/map.cu", self.name, self.shape.threads, prelude, shared_bytes)
 
     def planned(
         self, count: int, arrays: Sequence[Array], scalars: Sequence[Part], stretch: int | None

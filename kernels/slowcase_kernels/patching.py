@@ -11,15 +11,13 @@ from slowcase_kernels.common import native
 from slowcase_kernels.common.calls import LATER, Answer, Call, Planner
 from slowcase_kernels.common.dispatch import is_ampere_or_newer
 from slowcase_kernels.common.maps import strides
+from slowcase_kernels.common.operators import OPERATORS, Operator
 from slowcase_kernels.common.overlap import overlaps_itself
 from slowcase_kernels.common.plans import Form, Plan
 from slowcase_kernels.concat import plans as joins
 from slowcase_kernels.elementwise import planning
 from slowcase_kernels.gemm import plans as products
 
-# In the order of overrides.h's Operator.
-OPERATORS = ("cat", "copy", "add", "sub", "mul", "div", "neg", "mm", "addmm")
-EXPRESSIONS = {"copy": "a", "add": "a + b", "sub": "a - b", "mul": "a * b", "div": "a / b", "neg": "-a"}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 LEAST_BYTES = 4 << 20  # below which the launch is all that counts
 LEAST_SIDE, SHORT_DEPTHS = 16, range(192, 1025)
@@ -28,7 +26,7 @@ _switching = threading.Lock()
 _active: list["patch"] = []
 
 
-def _elementwise(name: str, call: Call, out: torch.Tensor) -> Answer:
+def _elementwise(operator: Operator, call: Call, out: torch.Tensor) -> Answer:
     tensors = [value for value in call.operands if isinstance(value, torch.Tensor)]
     dtypes = {tensor.dtype for tensor in (*tensors, out)}
     if not out.numel() or overlaps_itself(out) or any(tensor.ndim > out.ndim for tensor in tensors):
@@ -37,9 +35,14 @@ def _elementwise(name: str, call: Call, out: torch.Tensor) -> Answer:
     arrays += [strides.array_of(slot, tensor, out.ndim) for slot, tensor in enumerate(tensors)]
     if len(dtypes) == 1 and strides.is_flat(strides.merged(out.shape, arrays), len(tensors)):
         return None  # torch's own kernel is at the memory's speed there
-    if name == "copy" and len(dtypes) == 1 and out.dtype is not torch.bool:  # whose bytes torch makes 0 or 1
+    # A copy of bools is no copy of bits: torch makes their bytes 0 or 1.
+    if operator.name == "copy" and len(dtypes) == 1 and out.dtype is not torch.bool:
         return Plan(out.device, Form.of(out), [strides.copy("copy", out.shape, out.itemsize, *arrays)])
-    return planning.plan(EXPRESSIONS[name], "ab"[: len(call.operands)], call) if dtypes <= {*FLOATS} else None
+    if not dtypes <= set(FLOATS):
+        return None
+    assert operator.expression is not None
+    names = ("a", "b")[: len(call.operands)]
+    return planning.plan(operator.expression, names, call)
 
 
 def _product(call: Call) -> Answer:
@@ -60,13 +63,14 @@ def _plan(call: Call) -> Answer:
     if call.can_wait:
         return LATER
     dim, number = divmod(call.option, len(OPERATORS))
-    name, call = OPERATORS[number], call._replace(option=dim)
+    operator = OPERATORS[number]
+    call = call._replace(option=dim)
     if not is_ampere_or_newer(call.operands[0].get_device()):
         return None
-    if name.endswith("mm"):
+    if operator.is_matmul:
         return _product(call)
     assert call.out is not None
-    return joins.plan(call) if name == "cat" else _elementwise(name, call, call.out)
+    return joins.plan(call) if operator.name == "cat" else _elementwise(operator, call, call.out)
 
 
 @cache
@@ -122,7 +126,7 @@ class patch:
             return {}
         latest = self._launcher.taken() if self in _active else self._at_end
         counts = zip(OPERATORS, self._at_start, latest, strict=True)
-        return {name: after - before for name, before, after in counts if after > before}
+        return {operator.name: after - before for operator, before, after in counts if after > before}
 
     def __enter__(self) -> Self:
         return self

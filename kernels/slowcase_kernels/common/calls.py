@@ -57,13 +57,19 @@ class Operation:
 
     To insist is to have checked that `out` overlaps nothing, and to want a plan now.
     `gradient` names the native launcher's own backward pass. Without it, tracked tensors give None.
-    For an elementwise one, `reads` has the slots that each operand's gradient needs.
+    For an elementwise one, `reads` has the slots that each operand's gradient needs, and `differentiate`
+    computes the gradients. That must be the same function for all operations.
     """
 
     def __init__(
-        self, plan: Callable[[Call], Answer], gradient: str = "", reads: Sequence[list[int]] = ()
+        self,
+        plan: Callable[[Call], Answer],
+        gradient: str = "",
+        reads: Sequence[list[int]] = (),
+        differentiate: Callable[..., list[torch.Tensor]] | None = None,
     ) -> None:
         self._planner, self._gradient, self._reads = Planner(plan), gradient, reads
+        self._differentiate = differentiate
         self._memo = Memo[dict[Hashable, Plan | None]](lambda *_: {})
         self._seen: dict[Hashable, int] = {}
         self.run: Callable[[Operands, int, torch.Tensor | None, bool], torch.Tensor | None]
@@ -85,7 +91,9 @@ class Operation:
             # The launchers save different tensors, and a checkpoint needs the same in both its passes.
             native.wait()
         if launcher := native.if_built():
-            self.run = launcher.runner(self._planner.for_native, self._gradient, self._reads)
+            self.run = launcher.runner(
+                self._planner.for_native, self._gradient, self._reads, self._differentiate
+            )
             return self.run(operands, option, out, insist)  # type: ignore[no-any-return]
         operands = list(operands) if type(operands) is list else operands  # another thread may change it
         if not (plan := self._plan_for(operands, option, out, insist)):

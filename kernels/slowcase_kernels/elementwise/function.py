@@ -43,7 +43,7 @@ def _as_named(expression: str, *names: str) -> Operation:
     if slopes.keys() != set(names):
         return Operation(plan)
     reads = [[slot for slot, read in enumerate(names) if read in slopes[name][1]] for name in names]
-    return Operation(plan, f"{' '.join(names)}:{expression}", reads)
+    return Operation(plan, f"{' '.join(names)}:{expression}", reads, gradients)
 
 
 def gradients(

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from slowcase_kernels.common import compiler
+from slowcase_kernels.common import compiler, operators
 from slowcase_kernels.common.plans import SCALAR_FORMATS, Addresses, Part, Plan, Scalar, TensorMap
 from slowcase_kernels.common.runtime import ROCM
 
@@ -52,6 +52,7 @@ def _built() -> Path:
     )  # conda keeps torch's elsewhere
     command = [cxx, "-std=c++20", "-O2", "-w", "-fPIC", "-fvisibility=hidden", *(f"-I{i}" for i in includes)]
     command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", f"-DBACKEND={BACKEND}"]
+    command.append(operators.compiler_flag())
     libraries = ("c10", "torch_cpu", "torch_python", f"torch_{BACKEND}")
     command += [
         *(f"-L{folder}" for folder in LIBRARY_FOLDERS),

@@ -75,7 +75,8 @@ PyObject* run_from_python(PyObject* capsule, PyObject* const* arguments, Py_ssiz
     return nullptr;
 }
 
-py::object runner(py::object planner, std::string gradient, std::vector<Numbers> reads) {
+py::object runner(py::object planner, std::string gradient, std::vector<Numbers> reads, py::object differentiate) {
+    if (!expression_gradients && !differentiate.is_none()) expression_gradients = differentiate.release();
     static PyMethodDef method = {"run", (PyCFunction)run_from_python, METH_FASTCALL};
     const py::capsule owner(new Operation(planner, gradient, reads), [](void* operation) {
         if (((Operation*)operation)->kind != Operation::PRODUCT) delete (Operation*)operation;  // whose backward passes use it

@@ -64,6 +64,10 @@ struct Product : torch::autograd::Function<Product> {
     }
 };
 
+// The Python function that computes an expression's gradients. The GIL guards it. It is kept for good, since a backward
+// pass may come after its operation has gone.
+py::handle expression_gradients;
+
 // Its gradients are expressions too, which Python knows. The operation may be gone by then, so its name is kept.
 struct Transform : torch::autograd::Function<Transform> {
     static constexpr auto NAME = "TransformBackward";
@@ -100,9 +104,7 @@ struct Transform : torch::autograd::Function<Transform> {
         }
         variable_list found(input);
         if (!grads[0].defined()) return found;
-        static py::handle gradients;  // guarded by the GIL, and kept for good
-        if (!gradients) gradients = py::object(py::module_::import("slowcase_kernels.elementwise.function").attr("gradients")).release();
-        const auto wanted = gradients(name, values, grads[0], slots).cast<variable_list>();
+        const auto wanted = expression_gradients(name, values, grads[0], slots).cast<variable_list>();
         for (size_t i = 0; i < inputs.size(); i++) found[inputs[i]] = wanted[i];
         return found;
     }

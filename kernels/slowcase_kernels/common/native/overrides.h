@@ -4,8 +4,11 @@ namespace original = at::BACKEND;
 using at::Scalar;
 using at::Tensor;
 
-// In the order of patching.py's OPERATORS.
-enum Operator { CAT, COPY, ADD, SUB, MUL, DIV, NEG, MM, ADDMM, OPERATORS };
+// The build defines PATCHED_OPERATORS from the table in common/operators.py.
+#define ENUMERATOR(name, is_matmul) name,
+#define MATMUL_FLAG(name, is_matmul) is_matmul,
+enum Operator { PATCHED_OPERATORS(ENUMERATOR) OPERATORS };
+constexpr bool IS_MATMUL[] = {PATCHED_OPERATORS(MATMUL_FLAG)};
 
 constexpr int64_t LEAST_ROWS = 16;
 
@@ -18,7 +21,7 @@ struct Patch {
 bool is_worth_a_look(Operator op, int64_t bytes) {
     if (!patch->is_on || bytes < patch->least_bytes) return false;
     // Our matmuls round otherwise than torch's.
-    return op < MM || (patch->takes_products && !at::globalContext().deterministicAlgorithms());
+    return !IS_MATMUL[op] || (patch->takes_products && !at::globalContext().deterministicAlgorithms());
 }
 
 // A plan allocates all that it needs before it launches anything, so torch can still take a call that has no room.

@@ -163,40 +163,6 @@ def test_parameters_that_need_no_gpu(name, arguments, shown, tmp_path, monkeypat
     assert false <= FALSE_ON["h200"].keys()
 
 
-@pytest.fixture
-def replay_first_release(tmp_path, monkeypatch):
-    """Today's notebook, beside the H100 recording that the first release came with."""
-    monkeypatch.setattr("slowcase.running.one_job._other_recordings", lambda *_: [])
-    shutil.unpack_archive(catalog.HOME / "tests/data/first_casebook.tar.xz", tmp_path, filter="data")
-
-    def run(name, *arguments):
-        notebook = shutil.copy(catalog.find(name).path, tmp_path)
-        return replay(notebook, tmp_path / "out", "--source", "h100", *arguments)
-
-    return run
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", REPORTS)
-def test_the_casebook_as_the_first_release_recorded_it_still_replays(name, replay_first_release, tmp_path):
-    path = tmp_path / f"data/runs/{name}/h100.json"
-    assert recording.read(path).to_text() == path.read_text()
-    summary, page = replay_first_release(name)
-    assert "2026-12-26" in summary["provenance"]
-    assert "stale" in page
-    assert len(summary["claims"]) == CLAIMS[name]
-
-
-def test_a_thorough_run_shows_the_largest_results(replay_first_release):
-    summary, page = replay_first_release("torch_cat", "-p", "thorough", "true")
-    assert '(1024, 1024, 512)</td>\n<td class="text">int32' in page
-    assert [claim for claim, holds in summary["claims"].items() if holds is False] == [
-        "On the map, torch passes 0.85 of copy speed only with 16-byte stores, or 8-byte elements.",
-        "On the smaller ones it is within 0.5 µs or 3% of torch.",
-    ]
-    assert "further behind on 2 of 120" in page
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -123,8 +123,8 @@ def with_tiling(tiling: Tiling) -> Product:
 
 def tilings(m: int, n: int, k: int) -> Row:
     """The cost model's favourites, with what it expects of each."""
-    product = costs.Product(m, n, k, k, k if (m, n, k) in SKINNY else n)
-    cost = partial(costs.cost, product=product, sms=torch.cuda.get_device_properties().multi_processor_count)
+    product = costs.Matmul(m, n, k, k, k if (m, n, k) in SKINNY else n)
+    cost = partial(costs.cost, matmul=product, sms=torch.cuda.get_device_properties().multi_processor_count)
     tried = sorted(costs.suitable(product), key=cost)[:TILINGS]
     contenders = {"tuned": peers.tuned_cublas, "matmul": matmul} | {str(t): with_tiling(t) for t in tried}
     table = sc.race(contenders, partial(operands, "bfloat16", m, n, k), budget=0.05).table

@@ -14,7 +14,7 @@ from slowcase.gpu import cards, devices, tracer
 from slowcase.lab import abilities, doctor
 from slowcase.profiling.watching import Watch
 from slowcase_kernels.common import compiler
-from slowcase_kernels.gemm import plans, products
+from slowcase_kernels.gemm import paths, plans
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
@@ -135,9 +135,9 @@ def test_without_a_c_compiler_matmul_is_torchs_and_says_so(dtype, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setattr(compiler, "triton_lacks", compiler.triton_lacks.__wrapped__)
-    monkeypatch.setattr(products, "_has_triton", products._has_triton.__wrapped__)
+    monkeypatch.setattr(paths, "_has_triton", paths._has_triton.__wrapped__)
     monkeypatch.setattr(plans, "hopper_sms", lambda device: None)
     a, b, out = torch.randn(3, 8, 8).to(dtype).unbind()
-    with pytest.warns(UserWarning, match="hands some products to torch: Triton needs a C compiler"):
-        products.multiply(a, b, out)
+    with pytest.warns(UserWarning, match="hands some matmuls to torch: Triton needs a C compiler"):
+        paths.multiply(a, b, out)
     assert torch.equal(out, a @ b)

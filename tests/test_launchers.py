@@ -153,7 +153,7 @@ def test_new_literals_share_one_kernel_and_their_plans_are_let_go(gpu):
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(40, 64, 48), (40, 67, 48), (17, 24, 51), (8, 64, 4096), (8, 64, 65536)]
 )
-def test_products_and_their_gradients(gpu, m, n, k):
+def test_matmuls_and_their_gradients(gpu, m, n, k):
     x, weight, bias = (whole(*shape).requires_grad_() for shape in ((2, m, k), (n, k), (n,)))
     grad = whole(2, m, n)
     pairs = [(lambda *t: linear(*t), functional.linear, (x, weight, bias))]
@@ -252,7 +252,7 @@ def test_the_native_backward_passes_take_batched_and_undefined_gradients(gpu):
 
 
 @only_native
-def test_a_native_product_can_be_checkpointed_and_is_freed_by_its_backward_pass(gpu):
+def test_a_native_matmul_can_be_checkpointed_and_is_freed_by_its_backward_pass(gpu):
     x, weight = whole(16, 8).requires_grad_(), whole(8, 8).requires_grad_()
     y = checkpoint(lambda x: linear(x * 2, weight), x, use_reentrant=False)
     assert torch.equal(torch.autograd.grad(y.sum(), weight)[0], (2 * x).sum(0).expand(8, 8))
@@ -264,9 +264,9 @@ def test_a_native_product_can_be_checkpointed_and_is_freed_by_its_backward_pass(
 def test_a_checkpoints_two_passes_agree_though_new_shapes_are_coming_fast(gpu, monkeypatch):
     matmul(whole(3, 8), whole(8, 8))
     x, frozen, grad = whole(2, 12, 8).requires_grad_(), whole(8, 8), whole(2, 12, 8)
-    for product, weight in ((linear, frozen), (matmul, frozen.T)):
+    for multiply, weight in ((linear, frozen), (matmul, frozen.T)):
         monkeypatch.setattr(calls, "CALM_SECONDS", 1e6)
-        y = checkpoint(product, x, weight, use_reentrant=False)
+        y = checkpoint(multiply, x, weight, use_reentrant=False)
         monkeypatch.setattr(calls, "CALM_SECONDS", 0)
         assert torch.equal(torch.autograd.grad(y, x, grad)[0], grad @ frozen)
 

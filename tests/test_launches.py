@@ -135,7 +135,7 @@ def test_a_table_too_long_for_a_launch_is_uploaded_first(packed):
 def test_a_half_precision_product(packed, splits):
     operands = tuple(hopper.Operand.of((rows, 1024), (1024, 1)) for rows in (256, 384))
     out, tiling = torch.empty(256, 384, dtype=torch.float16), Tiling(rows=128, consumers=2, splits=splits)
-    product = hopper.HalfProduct(
+    product = hopper.HalfMatmul(
         (256, 384, 1024), operands, tensor_maps.Matrix(384, 256, 384), out.dtype, tiling, 132, biased=True
     )
     for launch in product.launches(hopper.Slots(*range(5)), out.stride()):
@@ -151,7 +151,7 @@ def test_a_half_precision_product(packed, splits):
 
 
 def test_a_single_precision_product(packed):
-    product = split_fp32.SplitProduct(torch.ones(256, 64), torch.ones(64, 512), 132)
+    product = split_fp32.SplitMatmul(torch.ones(256, 64), torch.ones(64, 512), 132)
     launch = product._from_parts(128, 64, torch.ones(128, 448))
     launch.run(-1, [0, 0, out := 1 << 20, a_parts := 2 << 20, b_parts := 3 << 20, counters := 4 << 20])
     fields = {"problem.a.opaque[0]": a_parts + 128 * 256, "problem.b.opaque[0]": b_parts + 64 * 256}
@@ -168,7 +168,7 @@ def test_a_plan_holds_the_binaries_that_triton_would_launch(monkeypatch):
         triton_launches, "launch", lambda *given, **constants: asked.append((given, constants))
     )
     a, b = torch.ones(300, 301)[:, 1:], torch.ones(300, 512)
-    split_fp32.SplitProduct(a, b, 132).block(slice(0, 300), slice(0, 512), torch.ones(300, 512))
+    split_fp32.SplitMatmul(a, b, 132).block(slice(0, 300), slice(0, 512), torch.ones(300, 512))
     assert len(asked) == 6
     for (name, blocks, arguments), constants in asked:
         given = dict(arguments)

@@ -15,7 +15,7 @@ import slowcase as sc
 from slowcase.gpu import pointers
 from slowcase_kernels import matmul
 from slowcase_kernels.common.calls import Call
-from slowcase_kernels.gemm import costs, hopper, plans, products, split_fp32, staging
+from slowcase_kernels.gemm import costs, hopper, paths, plans, split_fp32, staging
 from slowcase_kernels.gemm.case import ladder, placement
 from slowcase_kernels.gemm.portable import Tile
 from slowcase_kernels.gemm.tiling import SHARED_BYTES, Tiling
@@ -25,7 +25,7 @@ extents = st.integers(1, 300) | st.integers(1, 9000) | st.integers(1, 2**24)
 
 
 def square(n):
-    return costs.Product(n, n, n, n, n)
+    return costs.Matmul(n, n, n, n, n)
 
 
 @linux_only
@@ -46,8 +46,8 @@ def test_every_tiling_fits_in_shared_memory_with_three_stages():
 
 @settings(max_examples=100)
 @given(extents, extents, extents, st.booleans(), st.sampled_from([132, 114, 60]))
-def test_the_choice_suits_the_product(m, n, k, along_k, sms):
-    tiling = costs.choose(costs.Product(m, n, k, 8 * k, 8 * n, along_k), sms)
+def test_the_choice_suits_the_matmul(m, n, k, along_k, sms):
+    tiling = costs.choose(costs.Matmul(m, n, k, 8 * k, 8 * n, along_k), sms)
     assert tiling._replace(splits=1, joined=False) in costs.candidates(along_k)
     assert tiling.shared_bytes <= SHARED_BYTES and tiling.stages >= 3
     assert tiling.splits == 1 or m * n <= costs.FEW_RESULTS
@@ -63,8 +63,8 @@ def test_the_choice_fills_the_last_wave(n):
 
 @pytest.mark.parametrize("m", [1, 8, 32, 128])
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (14336, 4096), (4096, 14336), (1024, 8192)])
-def test_a_skinny_product_takes_one_launch(m, n, k):
-    tiling = costs.choose(costs.Product(m, n, k, k, k), 132)
+def test_a_skinny_matmul_takes_one_launch(m, n, k):
+    tiling = costs.choose(costs.Matmul(m, n, k, k, k), 132)
     assert tiling.splits == 1 or tiling.joined
 
 
@@ -108,7 +108,7 @@ def test_a_cluster_sums_its_splits_with_no_second_launch(joined, launched, gpu):
 
 @linux_only
 @pytest.mark.parametrize(
-    ("stem", "tiling", "dtype", "along_k", "products"),
+    ("stem", "tiling", "dtype", "along_k", "matmuls"),
     [
         ("half", Tiling(16, 1), torch.float16, (True, False), 4),
         ("half", Tiling(256, 2, share="A"), torch.bfloat16, (False, True), 4),
@@ -121,8 +121,8 @@ def test_a_cluster_sums_its_splits_with_no_second_launch(joined, launched, gpu):
     ],
 )
 @pytest.mark.parametrize(("biased", "is_odd"), [(False, False), (True, False), (True, True)])
-def test_the_hopper_kernels_neither_spill_nor_wait_between_products(
-    stem, tiling, dtype, along_k, products, biased, is_odd
+def test_the_hopper_kernels_neither_spill_nor_wait_between_matmuls(
+    stem, tiling, dtype, along_k, matmuls, biased, is_odd
 ):
     if is_odd:
         tiling = tiling._replace(rows=min(tiling.rows, costs.MAX_ODD_ROWS[tiling.consumers, tiling.slabs]))
@@ -130,7 +130,7 @@ def test_the_hopper_kernels_neither_spill_nor_wait_between_products(
     in_bulk = not (is_odd or tiling.direct)
     code = sc.disassemble(hopper.kernel(stem, tiling, dtype, along_k, False, biased, in_bulk), "sm_90")
     ((opcode, count),) = code["matrix"].items()
-    assert (opcode.split(".")[:2], count) == (["HGMMA", f"64x{tiling.rows}x16"], products)
+    assert (opcode.split(".")[:2], count) == (["HGMMA", f"64x{tiling.rows}x16"], matmuls)
     assert ("BF16" in opcode) == (dtype is torch.bfloat16)
     assert code["local_bytes"] == 0
     assert code["loads"]["bulk"] >= 2
@@ -138,7 +138,7 @@ def test_the_hopper_kernels_neither_spill_nor_wait_between_products(
 
 
 @linux_only
-def test_an_fp32_consumer_passes_its_turn_before_it_waits_for_its_own_products():
+def test_an_fp32_consumer_passes_its_turn_before_it_waits_for_its_own_matmuls():
     kernel = hopper.kernel("single", split_fp32.TILING, torch.float16, (True, True), False)
     listing = "\n".join(sc.disassemble(kernel, "sm_90")["instructions"])
     order = re.findall(r"BAR\.SYNC|HGMMA|BAR\.ARV|WARPGROUP\.DEPBAR", listing)
@@ -215,7 +215,7 @@ def test_fp32_does_without_its_parts_when_there_is_no_room(monkeypatch):
     monkeypatch.setattr(split_fp32, "suits", lambda *_: True)
     monkeypatch.setattr(split_fp32, "multiply", full)
     a, out = torch.randn(2, 8, 8)
-    products._single(a, a, out, 132)
+    paths._single(a, a, out, 132)
     assert torch.equal(out, a @ a)
 
 

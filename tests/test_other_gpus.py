@@ -102,7 +102,7 @@ def test_each_notebook_finishes_and_says_what_ran(machine, name, run_on, clang):
     )  # the reader's kernel compiled, and was called
 
 
-def test_a_small_card_leaves_out_the_products_that_it_cannot_check(run_on):
+def test_a_small_card_leaves_out_the_matmuls_that_it_cannot_check(run_on):
     _, text = run_on("small", "mi300x_gemm", "-p", "largest", "1024")
     assert "no room to check these: Llama 3 8B, logits." in text
     assert "no room to check sizes above 4096" in run_on("small", "sgemm_placement")[1]

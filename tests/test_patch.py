@@ -101,7 +101,7 @@ def test_what_is_not_ours_to_take(gpu):
 
 
 @emulated
-def test_odd_products_are_taken_backwards_too_unless_they_are_to_be_left_alone(gpu):
+def test_odd_matmuls_are_taken_backwards_too_unless_they_are_to_be_left_alone(gpu):
     layer, x = nn.Linear(32, 67, dtype=torch.float16), torch.randint(3, (2, 16, 32)).half().requires_grad_()
     for parameter in layer.parameters():
         parameter.data.random_(-2, 3)
@@ -185,7 +185,10 @@ def test_a_failure_to_plan_is_a_warning(gpu, monkeypatch):
 def test_with_no_gpu_or_no_compiler_it_changes_nothing(monkeypatch):
     monkeypatch.setattr(native, "is_wanted", lambda: False)
     assert agree(lambda: torch.ones(3) + 1) == {}
-    script = "from slowcase_kernels import patching as p; p.native.is_wanted = lambda: True; print(p.patch().taken)"
+    script = (
+        "from slowcase_kernels import patching\n"
+        "patching.native.is_wanted = lambda: True; print(patching.patch().taken)"
+    )
     done = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"CXX": "none"}, capture_output=True, text=True
     )

@@ -145,7 +145,7 @@ def test_autograd_batches_and_autocast():
         whole_numbers(72, 40, torch.float16).requires_grad_(),
         whole_numbers(600, 40, torch.float16).view(2, 300, 40),
     )
-    got, want = (torch.autograd.grad(product(a, b), (a, b), grad) for product in (matmul, exact))
+    got, want = (torch.autograd.grad(multiply(a, b), (a, b), grad) for multiply in (matmul, exact))
     assert all(map(torch.equal, got, want))
     assert torch.equal(torch.autograd.grad(matmul(a.detach(), b), b, grad)[0], want[1])
     with torch.autocast("cuda", torch.bfloat16):

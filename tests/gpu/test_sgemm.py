@@ -78,15 +78,17 @@ def test_infinities_nans_and_overflow_come_out_where_cublas_puts_them():
         assert torch.equal(got, want)
 
 
-def test_a_small_product_never_goes_through_tf32(monkeypatch):
+def test_a_small_matmul_never_goes_through_tf32(monkeypatch):
     a, b = normal(300, 500), normal(500, 200)
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     assert error(matmul(a, b), a, b) < 1e-6 < error(a @ b, a, b)
 
 
-def test_gradients_of_a_small_product():
+def test_gradients_of_a_small_matmul():
     a, b = normal(30, 50).requires_grad_(), normal(50, 20).requires_grad_()
-    got, want = (torch.autograd.grad(product(a, b).square().sum(), (a, b)) for product in (matmul, torch.mm))
+    got, want = (
+        torch.autograd.grad(multiply(a, b).square().sum(), (a, b)) for multiply in (matmul, torch.mm)
+    )
     torch.testing.assert_close(got, want)
 
 

@@ -1,6 +1,6 @@
 """Treat CPU tensors as a Hopper's, so that the public functions run whole: plans, launchers and kernels.
 
-The driver is a stand-in. Hopper's products cannot be emulated: torch multiplies what their arguments name.
+The driver is a stand-in. Hopper's matmuls cannot be emulated: torch multiplies what their arguments name.
 """
 
 import ctypes
@@ -17,16 +17,18 @@ from cuda.bindings import driver
 from slowcase_kernels import patching
 from slowcase_kernels.common import calls, dispatch, native, runtime, tensor_maps
 from slowcase_kernels.concat import function as joining
-from slowcase_kernels.elementwise import function as mapping
-from slowcase_kernels.gemm import plans as products
+from slowcase_kernels.elementwise import function as transforming
+from slowcase_kernels.gemm import plans as matmuls
 from slowcase_kernels.gemm import split_fp32
 
-CONTEXT, STREAM = 0xC0, 0x57
+CONTEXT = 0xC0
+STREAM = 0x57
 gpu = SimpleNamespace(launched=[], problems=[], context=0, status=0, maps=set())
 _kernels = {}
 
 
 def _matrix(address, shape, strides, dtype):
+    """Return a tensor over the memory at an address."""
     size = (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))) * dtype.itemsize
     return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype).as_strided(
         shape, strides
@@ -34,16 +36,19 @@ def _matrix(address, shape, strides, dtype):
 
 
 def _encoded(address, matrix, box_rows):
+    """Return a stand-in for a tensor map, which `_mapped` reads back."""
     assert address % 16 == matrix[2] % 8 == 0 and 0 < box_rows <= 256
     return struct.pack("4Q96x", address, *matrix)
 
 
 def _mapped(arguments, offset, dtype):
+    """Return the matrix that the tensor map at this offset in a kernel's arguments names."""
     address, inner, outer, pitch = struct.unpack_from("4Q", arguments, offset)
     return _matrix(address, (outer, inner), (pitch, 1), dtype)
 
 
-def _product(kernel, arguments):
+def _half_matmul(kernel, arguments):
+    """Do the work of half.cu or reduce.cu with torch."""
     defines = dict(line.split(" ", 2)[1:] for line in kernel.prelude.splitlines())
     dtype = torch.float16 if defines["TYPE"] == "f16" else torch.bfloat16
     if kernel.name == "matmul_reduce":
@@ -56,18 +61,18 @@ def _product(kernel, arguments):
     m, n, _, _, _, _, _, steps, split_steps = struct.unpack_from("9I", arguments, 256)
     out, *strides, bias = struct.unpack_from("4Q", arguments, 448)
     assert sums.shape == (m, n)
-    sums += _matrix(bias, (n,), (1,), dtype) if defines["BIASED"] == "1" else 0
+    if defines["BIASED"] == "1":
+        sums += _matrix(bias, (n,), (1,), dtype)
     if defines["PARTIAL"] == "1":
         _matrix(out, (-(-steps // split_steps), m, n), (m * n, n, 1), torch.float32).zero_()[0] = sums
+    elif defines["IN_BULK"] == "0":
+        _matrix(out, (m, n), strides, dtype).copy_(sums)
     else:
-        (
-            _matrix(out, (m, n), strides, dtype)
-            if defines["IN_BULK"] == "0"
-            else _mapped(arguments, 320, dtype)
-        ).copy_(sums)
+        _mapped(arguments, 320, dtype).copy_(sums)
 
 
-def _product_of_parts(arguments):
+def _matmul_of_parts(arguments):
+    """Do the work of single.cu with torch."""
     out, *strides, in_row, in_column, risks, limit = struct.unpack_from("6Qi", arguments, 320)
     if _matrix(risks, (2,), (1,), torch.int32).sum() > limit:
         return
@@ -86,10 +91,10 @@ def _launch(kernel, device, blocks, arguments, shared_bytes=0):
     if hasattr(kernel, "interpret"):
         kernel.interpret(blocks, arguments)
     elif kernel.name == "matmul_single":
-        _product_of_parts(arguments)
+        _matmul_of_parts(arguments)
     elif kernel.file.startswith("gemm"):
         with torch.no_grad():
-            _product(kernel, arguments)
+            _half_matmul(kernel, arguments)
     else:
         assert emulator.launch(kernel, blocks, arguments, shared_bytes) == 0
 
@@ -100,7 +105,10 @@ def _loaded(kernel, device):
 
 
 def _driver_call(*types):
-    """An exception cannot pass through C++, so it is kept for the end of the test."""
+    """Return a decorator that makes a function of the driver, with arguments of these C types.
+
+    An exception cannot pass through C++, so it is kept for the end of the test.
+    """
 
     def wrap(function):
         def call(*arguments):
@@ -117,7 +125,8 @@ def _driver_call(*types):
 
 @_driver_call(c_void_p, c_void_p, POINTER(c_void_p), c_void_p)
 def _launch_kernel(address, function, arguments, extra):
-    kernel, given = _kernels[function], driver.CUlaunchConfig(address)  # read by the driver's own layout
+    kernel = _kernels[function]
+    given = driver.CUlaunchConfig(address)  # read by the driver's own layout
     assert (given.gridDimY, given.gridDimZ, given.blockDimY, given.blockDimZ) == (1, 1, 1, 1)
     assert (given.blockDimX, int(given.hStream), extra, gpu.context) == (
         kernel.threads,
@@ -155,25 +164,28 @@ DRIVER = [
 
 @cache
 def _launcher():
-    native._load(build := Future())
+    build = Future()
+    native._load(build)
     return build
 
 
 def forget_plans():
+    """Clear every cache of plans and of facts about the card."""
     for cached in (
         dispatch.is_ampere_or_newer,
         runtime.sticky_stretch,
-        products.hopper_sms,
-        mapping._as_named,
+        matmuls.hopper_sms,
+        transforming._as_named,
     ):
         cached.cache_clear()
-    mapping._with_values.cache_clear()
-    products._tiling.cache_clear()
-    for operation in (joining._joining, products.PRODUCT, split_fp32.PRODUCT):
+    transforming._with_values.cache_clear()
+    matmuls._tiling.cache_clear()
+    for operation in (joining._joining, matmuls.MATMUL, split_fp32.MATMUL):
         operation.__init__(operation._planner._plan, operation._gradient)
 
 
 def install(monkeypatch, is_native):
+    """Yield the emulated GPU, as a fixture does, under the native launcher or under Python's."""
     card = SimpleNamespace(multi_processor_count=132, L2_cache_size=1 << 12, major=9, minor=0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
@@ -185,7 +197,8 @@ def install(monkeypatch, is_native):
     stand_ins = {"BACKEND": "cpu", "takes": lambda tensor: tensor.is_cpu, "is_wanted": lambda: True}
     for name, value in (stand_ins | {"_driver": lambda: DRIVER, "_launcher": None}).items():
         monkeypatch.setattr(native, name, value)
-    (failed := Future()).set_exception(NotImplementedError())
+    failed = Future()
+    failed.set_exception(NotImplementedError())
     monkeypatch.setattr(native, "_build", _launcher() if is_native else failed)
     native._launcher = native.launcher() if is_native else None
     vars(gpu).update(launched=[], problems=[], context=0, status=0)

@@ -1,6 +1,6 @@
 """Triton's kernels on the CPU. test_matmul.py runs this in a process of its own, with TRITON_INTERPRET=1.
 
-Only fp16 and fp32: the interpreter's bf16 products are wrong.
+Only fp16 and fp32: the interpreter's bf16 matmuls are wrong.
 """
 
 import ctypes
@@ -18,10 +18,12 @@ ELEMENTS = {"*fp32": torch.float32, "*fp16": torch.float16, "*i32": torch.int32}
 
 
 def whole_numbers(*shape):
+    """Return small whole numbers in fp16, whose sums are exact."""
     return torch.randint(-3, 4, shape).half()
 
 
 def exact(a, b):
+    """Multiply in fp64, and round once."""
     return (a.double() @ b.double()).to(a.dtype)
 
 
@@ -34,11 +36,10 @@ def test_rungs(rung):
 @pytest.mark.parametrize("launch", [portable.by_pointers, portable.by_descriptors])
 @pytest.mark.parametrize("tile", portable.IN_BETWEEN)
 def test_two_accumulators_and_a_band_that_is_cut_short(launch, tile):
-    a, b, out = (
-        whole_numbers(5 * tile.rows - 3, 64),
-        whole_numbers(64, 360),
-        whole_numbers(5 * tile.rows - 3, 360),
-    )
+    rows = 5 * tile.rows - 3
+    a = whole_numbers(rows, 64)
+    b = whole_numbers(64, 360)
+    out = whole_numbers(rows, 360)
     launch(a, b, out, tile._replace(band=2))
     assert torch.equal(out, exact(a, b))
 
@@ -53,15 +54,18 @@ def test_any_strides():
 
 @dataclass(eq=False)
 class Interpreted(Kernel):
-    """Reads its packed parameters as the compiled kernel would, and holds them to what that assumes."""
+    """A kernel that reads its packed parameters as the compiled one would, and checks what that assumes."""
 
     known: tuple = ()
 
     def interpret(self, blocks, packed):
-        function, given = getattr(triton_kernels, self.name), dict(self.known)
+        """Run the launch in Triton's interpreter."""
+        function = getattr(triton_kernels, self.name)
+        given = dict(self.known)
         words = iter(struct.unpack_from(f"{self.parameters}Q", packed))
         for name in function.arg_names:
-            if isinstance(variable := given[name], triton_launches.Variable):
+            variable = given[name]
+            if isinstance(variable, triton_launches.Variable):
                 given[name] = word = next(words)
                 assert (word % 16 == 0) == variable.is_multiple_of_16, name
                 if dtype := ELEMENTS.get(variable.type):
@@ -72,6 +76,8 @@ class Interpreted(Kernel):
 
 @pytest.fixture
 def hopper(gpu, monkeypatch):
+    """Return the emulated GPU, with the Triton kernels of plans interpreted."""
+
     def interpreted(name, known):
         count = 2 + sum(isinstance(value, triton_launches.Variable) for _, value in known)
         return Interpreted("", name, 128, parameters=count, known=known)
@@ -81,10 +87,12 @@ def hopper(gpu, monkeypatch):
 
 
 def error(c, a, b):
+    """Return the largest error of c as a times b, relative to |a| times |b|."""
     return ((c - a.double() @ b.double()).abs() / (a.double().abs() @ b.double().abs())).nan_to_num().max()
 
 
 def scaled(*shape):
+    """Return random rows whose sizes span thirty powers of ten."""
     return torch.randn(shape) * torch.logspace(-15, 15, shape[0])[:, None]
 
 
@@ -101,7 +109,8 @@ def test_fp32_is_one_plan_that_keeps_22_bits_at_any_scale(hopper, kind):
     for _ in range(2):  # the second time from the same plan, and on counters that have been used
         a, b = OPERANDS[kind]()
         a[5] = 0
-        split_fp32.multiply(a, b, out := frame[1:-1, 1:-1])
+        out = frame[1:-1, 1:-1]
+        split_fp32.multiply(a, b, out)
         assert error(out, a, b) < 2**-22 and not torch.equal(out, exact(a, b))
     assert hopper.launched == ["clear", *["find_largest", "split"] * 2, "matmul_single", "by_pointers"] * 2
     assert out.fill_(7).numel() and frame.eq(7).all()
@@ -117,9 +126,9 @@ def test_the_risk_is_the_worst_rows(hopper, values, risk):
     a, b, out = torch.ones(9, 600), torch.ones(600, 2), torch.empty(9, 2)
     a[6, 600 - len(values) :] = torch.tensor(values)
     b[:5, 1] = 1e-3
-    product = split_fp32.SplitProduct(a, b, 132)
-    scratch = [torch.ones(size, dtype=torch.uint8) for size in product.scratch]
-    for launch in (product.first, *product.block(slice(0, 9), slice(0, 2), out)):
+    matmul = split_fp32.SplitMatmul(a, b, 132)
+    scratch = [torch.ones(size, dtype=torch.uint8) for size in matmul.scratch]
+    for launch in (matmul.first, *matmul.block(slice(0, 9), slice(0, 2), out)):
         launch.run(-1, [tensor.data_ptr() for tensor in (a, b, out, *scratch)])
     assert scratch[-1].view(torch.int32)[:2].tolist() == [risk, 5]
     torch.testing.assert_close(out, exact(a, b), equal_nan=True)

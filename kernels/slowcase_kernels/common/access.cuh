@@ -24,7 +24,8 @@ DEVICE uint4 load_sticky(const void* address) {
     return word;
 }
 
-// For the thread whose word starts a line, once the load has arrived.
+// Gives a sticky line its normal priority back. Call it once the load has arrived. It acts in the thread whose
+// word starts the line.
 DEVICE void release(const void* address) {
     if ((u64)address % 128 == 0)
         asm volatile("applypriority.global.L2::evict_normal [%0], 128;" ::"l"(address) : "memory");
@@ -40,7 +41,7 @@ DEVICE u8* dynamic_shared() {
     return memory;
 }
 
-// One aligned word into shared memory, without waiting. Only `bytes` of it are read; the rest are zeros.
+// Copies one aligned word into shared memory, without waiting. Only `bytes` of it are read; the rest are zeros.
 // L2 fetches its whole line, for the neighbouring tile.
 DEVICE void copy_async(u8* shared, const u8* global, u32 bytes) {
     const u32 slot = __cvta_generic_to_shared(shared);
@@ -49,7 +50,7 @@ DEVICE void copy_async(u8* shared, const u8* global, u32 bytes) {
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// A kernel parameter's address, disguised so that it is read like global memory. The constant cache,
+// Returns a kernel parameter's address, disguised so that it is read like global memory. The constant cache,
 // which the compiler would use, serves a warp one address at a time.
 DEVICE const u8* through_l1(const void* parameter) {
     return (const u8*)((u64)parameter ^ (gridDim.y - 1));  // grids are one-dimensional

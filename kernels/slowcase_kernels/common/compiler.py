@@ -19,11 +19,13 @@ from slowcase_kernels.common.disk_cache import cached_file
 PACKAGE = Path(__file__).parents[1]
 # No contraction into fused multiply-adds: torch rounds after every operation.
 OPTIONS = ("-std=c++17", "--fmad=false")
+MOST_CAUSE_CHARACTERS = 300
 _first_use = threading.Lock()
 
 
 @cache
 def cupy() -> Any:
+    """Import CuPy and return it, or raise an error that says which build to install."""
     try:
         import cupy
     except ImportError as error:
@@ -34,7 +36,10 @@ def cupy() -> Any:
 
 
 def _is_too_new_for_the_driver() -> bool:
-    """Triton assembles for Blackwell with a ptxas of its own, whatever CUDA torch was built for."""
+    """Say whether Triton's code for Blackwell needs a newer driver than this one.
+
+    Triton assembles for Blackwell with a ptxas of its own, whatever CUDA torch was built for.
+    """
     if not (str(torch.version.cuda).startswith("12") and torch.cuda.get_device_capability() >= (10, 0)):
         return False
     from cuda.bindings import driver
@@ -46,7 +51,7 @@ def _is_too_new_for_the_driver() -> bool:
 
 @cache
 def triton_lacks() -> str | None:
-    """Triton builds its launcher from C on first use."""
+    """Return what keeps Triton from running here, or None. It builds its launcher from C on first use."""
     if not find_spec("triton"):
         return "Triton is not installed"
     cc = os.environ.get("CC") or shutil.which("gcc") or "clang"
@@ -62,16 +67,22 @@ def triton_lacks() -> str | None:
 
 @cache
 def read_source(file: str) -> str:
-    """A source file with our own headers written in, so that one text decides the binary."""
+    """Return a source file with our own headers written in, so that one text decides the binary."""
     text = (PACKAGE / file).read_text()
     return re.sub(r'^#include "(.+)"$', lambda match: read_source(match[1]), text, flags=re.MULTILINE)
 
 
 def defines(**values: object) -> str:
-    return "".join(f"#define {name} {int(v) if isinstance(v, bool) else v}\n" for name, v in values.items())
+    """Return a `#define` line for each value. A bool becomes 0 or 1."""
+    lines = []
+    for name, value in values.items():
+        text = int(value) if isinstance(value, bool) else value
+        lines.append(f"#define {name} {text}\n")
+    return "".join(lines)
 
 
 def cubin(source: str, file: str, arch: str) -> bytes:
+    """Compile CUDA source for `arch`, and return the binary. `file` names the source in errors."""
     with _first_use:  # NVRTC is found and loaded on demand, which two threads must not do at once
         from cuda.bindings import nvrtc
 
@@ -83,9 +94,11 @@ def cubin(source: str, file: str, arch: str) -> bytes:
         try:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [flag.encode() for flag in options])
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-                nvrtc.nvrtcGetProgramLog(program, log := bytes(nvrtc.nvrtcGetProgramLogSize(program)[1]))
+                log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+                nvrtc.nvrtcGetProgramLog(program, log)
                 raise RuntimeError(f"{file} did not compile:\n{log[:-1].decode()}")
-            nvrtc.nvrtcGetCUBIN(program, binary := bytes(nvrtc.nvrtcGetCUBINSize(program)[1]))
+            binary = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+            nvrtc.nvrtcGetCUBIN(program, binary)
             path.write_bytes(binary)
         finally:
             nvrtc.nvrtcDestroyProgram(program)
@@ -94,18 +107,24 @@ def cubin(source: str, file: str, arch: str) -> bytes:
 
 
 def shared_library(command: Sequence[str], source: str, suffix: str, version: str = "") -> Path:
+    """Build `source` as a shared library, and return its path. See `built` for the arguments."""
     return built([*command, "-shared"], source, suffix, version, ".so")
 
 
 def built(command: Sequence[str], source: str, suffix: str, version: str, ending: str) -> Path:
-    """`source`, built by `command` from a file with this suffix. If that fails, a race skips the caller."""
+    """Build `source` with `command`, and return the path of the result.
+
+    The source file's name ends in `suffix`, and the result's in `ending`. `version` names whatever else the
+    result depends on. A failure raises NotImplementedError, so that a race skips the caller.
+    """
 
     def build(path: Path) -> None:
-        (file := path.with_suffix(suffix)).write_text(source)
+        file = path.with_suffix(suffix)
+        file.write_text(source)
         done = subprocess.run([*command, file, "-o", path], capture_output=True, text=True)
         if done.returncode:
             lines = done.stderr.replace(str(file), f"source{suffix}").splitlines() or ["it says nothing"]
             cause = next((line for line in lines if re.search("error|fatal|cannot find", line)), lines[0])
-            raise NotImplementedError(f"{Path(command[0]).name} failed: {cause[:300]}")
+            raise NotImplementedError(f"{Path(command[0]).name} failed: {cause[:MOST_CAUSE_CHARACTERS]}")
 
     return cached_file(f"{version}{command}{source}", ending, build)

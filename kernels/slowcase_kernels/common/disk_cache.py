@@ -19,18 +19,22 @@ def _digest(data: bytes) -> str:
 
 @cache
 def _scratch() -> Path:
-    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="slowcase-"), ignore_errors=True)
+    """Return a folder that lasts as long as this process."""
+    folder = tempfile.mkdtemp(prefix="slowcase-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
 
 
 def _keep(draft: Path, folder: Path) -> Path:
+    """Put a file into the folder under its digest, by a rename, so that nobody sees half of it."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as unseen:
-        return Path(shutil.copy(draft, unseen)).replace(folder / (_digest(draft.read_bytes()) + draft.suffix))
+        name = _digest(draft.read_bytes()) + draft.suffix
+        return Path(shutil.copy(draft, unseen)).replace(folder / name)
 
 
 def cached_file(key: str, suffix: str, build: Callable[[Path], object]) -> Path:
-    """The file that `build` writes for this key. Built once, and again if it has been damaged."""
+    """Return the file that `build` writes for this key. It is built once, and again if it is damaged."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slowcase"
     folder = home / _digest(key.encode())
     with suppress(OSError):
@@ -38,7 +42,8 @@ def cached_file(key: str, suffix: str, build: Callable[[Path], object]) -> Path:
             if path.is_file() and path.stem == _digest(path.read_bytes()):
                 return path
     with tempfile.TemporaryDirectory() as scratch:
-        build(draft := Path(scratch) / f"draft{suffix}")
+        draft = Path(scratch) / f"draft{suffix}"
+        build(draft)
         try:
             return _keep(draft, folder)
         except OSError:  # a home that is read-only or full

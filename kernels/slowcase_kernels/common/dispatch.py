@@ -1,4 +1,4 @@
-"""When a public function may take tensors from torch, and how torch sees it."""
+"""Decide when a public function may take tensors from torch, and register it as a torch operator."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -15,7 +15,7 @@ Function = Callable[..., Any]
 
 
 def is_plain(tensors: Sequence[torch.Tensor]) -> bool:
-    """Ordinary strided memory, with no tracer, transform or mode that expects to see torch's operator."""
+    """Say whether all are ordinary strided memory, with no tracer, transform or mode that expects torch."""
     if not set(map(type, tensors)) <= PLAIN_TYPES or is_intercepted():
         return False
     return all(t.layout is torch.strided and not (t.is_nested or t.is_quantized) for t in tensors)
@@ -23,11 +23,15 @@ def is_plain(tensors: Sequence[torch.Tensor]) -> bool:
 
 @cache
 def is_ampere_or_newer(device: int) -> bool:
+    """Say whether the device is an NVIDIA GPU of compute capability 8.0 or more."""
     return not ROCM and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def operator(schema: str, forward: Function, *, fake: Function, keep: Function, backward: Function) -> Any:
-    """What autograd and torch.compile see. `fake` gives the result's form; `keep` serves `backward`."""
+    """Register and return an operator, which is what autograd and torch.compile see.
+
+    `fake` gives the result's form, and `keep` saves what `backward` needs.
+    """
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, forward, "CompositeExplicitAutograd")
     torch.library.register_fake(f"slowcase::{name}", fake, lib=_LIBRARY)

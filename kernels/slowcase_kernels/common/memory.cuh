@@ -1,9 +1,9 @@
-// 16-byte words at any alignment.
+// Loads of 16-byte words at any alignment.
 
 #include "common/types.cuh"
 #include "common/access.cuh"
 
-// Bytes `skip` to `skip + 15` of two neighbouring 16-byte words.
+// Returns bytes `skip` to `skip + 15` of two neighbouring 16-byte words.
 DEVICE uint4 shifted(uint4 low, uint4 high, u32 skip) {
     u32 w0 = low.x, w1 = low.y, w2 = low.z, w3 = low.w, w4 = high.x, w5 = high.y;
     if (skip & 8) w0 = w2, w1 = w3, w2 = w4, w3 = w5, w4 = high.z, w5 = high.w;

@@ -1,4 +1,4 @@
-"""Whether writing one tensor could change another."""
+"""Tell whether writing one tensor could change another."""
 
 import numpy as np
 import torch
@@ -25,24 +25,30 @@ class _Addresses:
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
-    """As far as torch's own `out=` checks tell."""
+    """Say whether two elements share an address, as far as torch's own `out=` checks tell."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     return tensor.numel() > 0 and any(size > 1 and not stride for size, stride in axes)
 
 
 def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Say whether two tensors are the same elements in the same order."""
     return (a.data_ptr(), a.shape, a.stride(), a.itemsize) == (b.data_ptr(), b.shape, b.stride(), b.itemsize)
 
 
 def spans_meet(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Say whether the ranges from each tensor's first byte to its last have a byte in common."""
     if not (first.numel() and second.numel()) or first.is_meta:
         return False
-    a, b = _byte_span(first), _byte_span(second)
-    return a.start < b.stop and b.start < a.stop
+    first_span = _byte_span(first)
+    second_span = _byte_span(second)
+    return first_span.start < second_span.stop and second_span.start < first_span.stop
 
 
 def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """False for views that only interleave, such as the two halves of each row of a matrix."""
+    """Say whether two tensors may share an element.
+
+    Views that only interleave do not, such as the two halves of each row of a matrix.
+    """
     if not spans_meet(first, second):
         return False
     left, right = np.asarray(_Addresses(first)), np.asarray(_Addresses(second))

@@ -15,18 +15,22 @@ import torch
 from slowcase_kernels.common import compiler
 from slowcase_kernels.common.torch_internals import current_stream
 
-DEFAULT_SHARED_LIMIT = 48 << 10
+DEFAULT_SHARED_LIMIT = 48 << 10  # bytes, past which a kernel must ask for its shared memory
 STICKY_FROM = 4  # times the stretch that releases lines, which is slower than plain loads
 ROCM = bool(torch.version.hip)
 
 
 def device_arch(device: int) -> str:
+    """Return the device's architecture as the compilers name it, such as sm_90."""
     return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
 @cache
 def sticky_stretch(device: int) -> int | None:
-    """How much of a stream's end must release access.cuh's sticky lines; None where they are not used."""
+    """Return how many bytes at a stream's end must release access.cuh's sticky lines.
+
+    On a card where those are not used, return None.
+    """
     card = torch.cuda.get_device_properties(device)
     return card.L2_cache_size if card.major == 9 and not ROCM else None
 
@@ -48,10 +52,11 @@ class Kernel:
 
     @property
     def source(self) -> str:
+        """The whole text that is compiled."""
         return f"#define THREADS {self.threads}\n{self.prelude}\n{compiler.read_source(self.file)}"
 
     def binary(self, arch: str) -> bytes:
-        """The cubin that runs on `arch`, such as sm_90. Needs no GPU."""
+        """Return the cubin that runs on `arch`, such as sm_90. This needs no GPU."""
         return compiler.cubin(self.source, self.file, "sm_90a" if self.hopper_only else arch)
 
     def _load(self, device: int) -> tuple[int, int]:
@@ -70,13 +75,15 @@ class Kernel:
 
     @property
     def is_loaded(self) -> bool:
+        """Whether it has been loaded on any device."""
         return bool(self._loaded)
 
     def loaded(self, device: int) -> tuple[int, int]:
-        """The driver's handles of the function and of its context."""
+        """Return the driver's handles of the function and of its context, loading it on first use."""
         return self._loaded.get(device) or self._load(device)
 
     def blocks_per_sm(self, device: int) -> int:
+        """Return how many of its blocks fit on one SM at once."""
         function, _ = self.loaded(device)
         occupancy = compiler.cupy().cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
         return int(occupancy(function, self.threads, self.shared_bytes))
@@ -110,7 +117,7 @@ class Kernel:
         return compiler.cupy().RawKernel(self.source, self.name, ("-std=c++17",))
 
     def _launch_portably(self, device: int, blocks: int, arguments: bytes) -> None:
-        """Through the interface that CuPy has for both vendors, which costs the host more."""
+        """Launch through the interface that CuPy has for both vendors, which costs the host more."""
         cuda = compiler.cupy().cuda
         struct = np.frombuffer(arguments, dtype=f"V{len(arguments)}")
         with cuda.Device(device), cuda.Stream.from_external(torch.cuda.current_stream(device)):
@@ -119,12 +126,12 @@ class Kernel:
 
 @cache
 def shared_kernel(file: str, name: str, threads: int, prelude: str, shared_bytes: int = 0) -> Kernel:
-    """One for all the plans that use it, since what is loaded stays on the GPU."""
+    """Return one Kernel for all the plans that use it, since what is loaded stays on the GPU."""
     return Kernel(file, name, threads, prelude, shared_bytes)
 
 
 def compile_ahead(kernels: Iterable[Kernel]) -> None:
-    """For the current device, side by side. Each would otherwise compile in turn, on first use."""
+    """Compile kernels side by side for the current device. Each would otherwise wait for its first use."""
     arch = device_arch(torch.cuda.current_device())
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda kernel: kernel.binary(arch), set(kernels)))

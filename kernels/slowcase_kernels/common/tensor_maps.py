@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 MAP_BYTES = 128
+WORD_ELEMENTS = 8  # in 16 bytes, of which a pitch must be a multiple
 
 
 class Matrix(NamedTuple):
-    """In elements, whichever way round the tensor is."""
+    """A matrix as it lies in memory, whichever way round the tensor is. Sizes are in elements."""
 
     inner: int
     outer: int
@@ -18,20 +19,20 @@ class Matrix(NamedTuple):
 
 
 def as_rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> Matrix | None:
-    """None unless its rows are contiguous, apart, and a multiple of 16 bytes from each other."""
-    (outer, inner), (pitch, step) = shape, strides
+    """Return the matrix, or None unless its rows are contiguous, apart, and whole 16-byte words in pitch."""
+    outer, inner = shape
+    pitch, step = strides
     if outer == 1:
-        pitch = -(-inner // 8) * 8
-    return (
-        Matrix(inner, outer, pitch)
-        if (step == 1 or inner == 1) and pitch % 8 == 0 and pitch >= inner
-        else None
-    )
+        pitch = -(-inner // WORD_ELEMENTS) * WORD_ELEMENTS
+    is_contiguous = step == 1 or inner == 1
+    if is_contiguous and pitch % WORD_ELEMENTS == 0 and pitch >= inner:
+        return Matrix(inner, outer, pitch)
+    return None
 
 
 @lru_cache(maxsize=4096)
 def encode(address: int, matrix: Matrix, box_rows: int) -> bytes:
-    """A map for boxes of 64 elements by `box_rows`. The arguments are all that it depends on."""
+    """Return a map for boxes of 64 elements by `box_rows`. The arguments are all that it depends on."""
     from cuda.bindings import driver
 
     def attempt() -> Any:

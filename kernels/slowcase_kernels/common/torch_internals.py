@@ -14,22 +14,25 @@ current_stream: Callable[[int], int] = getattr(
 
 
 def is_intercepted() -> bool:
-    """Whether a tracer, transform or dispatch mode expects to see torch's own operators."""
-    modes, transforms = torch._C._len_torch_dispatch_stack(), torch._C._are_functorch_transforms_active()
+    """Say whether a tracer, transform or dispatch mode expects to see torch's own operators."""
+    modes = torch._C._len_torch_dispatch_stack()
+    transforms = torch._C._are_functorch_transforms_active()
     return bool(modes or transforms or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
 def in_forward_ad() -> bool:
+    """Say whether forward-mode gradients are being computed."""
     return forward_ad._current_level >= 0
 
 
 def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    """Mark a function as `torch.compiler.assume_constant_result` does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def _kind(tensors: Sequence[torch.Tensor]) -> object:
+    """Return all that `matcher` compares, or None for tensors that have no strides."""
     if any(t.layout is not torch.strided or t.is_nested for t in tensors):
         return None
     forms = [(type(t), t.dtype, t.device, t.shape, t.stride()) for t in tensors]
@@ -38,12 +41,13 @@ def _kind(tensors: Sequence[torch.Tensor]) -> object:
 
 
 def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A test of whether others have these tensors' class, type, device, layout and flags, in this mode.
+    """Return a test that others have these tensors' class, type, device, layout and flags, in this mode.
 
     TensorGuards does that in one C++ call. From Python it takes longer than all of torch.cat.
     """
     has_repeats = len(set(map(id, tensors))) < len(tensors)  # which TensorGuards never lets pass
-    if not has_repeats and (guards := getattr(_GUARDS, "TensorGuards", None)):
+    guards = getattr(_GUARDS, "TensorGuards", None)
+    if guards and not has_repeats:
         return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
     kind = _kind(tensors)
     return lambda *others: all(map(torch.is_tensor, others)) and _kind(others) == kind

@@ -19,18 +19,17 @@ _joining = Operation(plans.plan, gradient="cat")
 def cat(
     tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor | None = None, axis: int | None = None
 ) -> torch.Tensor:
-    """`torch.cat`, with the same bits and strides, at the speed of a flat copy on NVIDIA GPUs.
+    """Join tensors as `torch.cat` does, with its bits and strides, at a flat copy's speed on NVIDIA GPUs.
 
     An `out` that overlaps an input is refused. docs/kernels.md lists the cases that go to torch.
     """
     dim = dim if axis is None else axis
     if torch.compiler.is_compiling():
-        return (
-            _OPERATOR(tensors, dim)
-            if out is None and _are_alike(tensors)
-            else _torch_cat(tensors, dim, out=out)
-        )
-    if (result := _joining.run(tensors, dim, out, False)) is not None:
+        if out is None and _are_alike(tensors):
+            return _OPERATOR(tensors, dim)  # type: ignore[no-any-return]
+        return _torch_cat(tensors, dim, out=out)
+    result = _joining.run(tensors, dim, out, False)
+    if result is not None:
         return result
     if out is not None:
         if isinstance(tensors, list | tuple) and is_plain((*tensors, out)):
@@ -40,11 +39,12 @@ def cat(
 
 
 def _are_alike(tensors: Sequence[torch.Tensor]) -> bool:
+    """Say whether there are tensors, all on a GPU and of one type."""
     return len(tensors) > 0 and all(t.is_cuda and t.dtype == tensors[0].dtype for t in tensors)
 
 
 def _needs_the_operator(tensors: Sequence[torch.Tensor], dim: int) -> bool:
-    """The native launcher has a backward pass of its own."""
+    """Say whether gradients need our operator. The native launcher has a backward pass of its own."""
     if native.if_built() or not (torch.is_grad_enabled() and isinstance(tensors, list | tuple)):
         return False
     is_tracked = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
@@ -72,9 +72,8 @@ def _remember_shapes(ctx: Any, inputs: tuple[list[torch.Tensor], int], output: t
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[list[torch.Tensor], None]:
     sizes = [shape[ctx.dim] if len(shape) == grad.ndim else 0 for shape in ctx.shapes]
-    return [
-        part.reshape(shape) for part, shape in zip(grad.split(sizes, ctx.dim), ctx.shapes, strict=True)
-    ], None
+    parts = grad.split(sizes, ctx.dim)
+    return [part.reshape(shape) for part, shape in zip(parts, ctx.shapes, strict=True)], None
 
 
 _OPERATOR = operator(

@@ -24,10 +24,13 @@ class Source(NamedTuple):
 
     @property
     def extent(self) -> int:
+        """The bytes from the input's address to its end."""
         return self.run + sum((size - 1) * stride for size, stride in self.axes)
 
 
 class Layout(NamedTuple):
+    """A whole concatenation, in bytes."""
+
     rows: int
     row_bytes: int
     sources: tuple[Source, ...]
@@ -35,7 +38,7 @@ class Layout(NamedTuple):
 
 
 def _is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """torch's rule for the memory format that a tensor suggests, ambiguous cases included."""
+    """Say whether a tensor suggests that memory format, by torch's rule, ambiguous cases included."""
     if len(shape) not in (4, 5) or strides[1] == 0:
         return False
     least = 0
@@ -47,14 +50,16 @@ def _is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def memory_order(views: Sequence[View], rank: int) -> list[int]:
-    """The axes of torch.cat's result, outermost first."""
+    """Return the axes of torch.cat's result, outermost first."""
     if all(_is_channels_last(*view) for view in views):
         return [0, *range(2, rank), 1]
     return list(range(rank))
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
+    """Return the strides of a dense tensor whose axes lie in `order`, outermost first."""
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(order):
         strides[axis] = step
         step *= shape[axis]
@@ -62,11 +67,12 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
 
 
 def _merged(view: View, order: Sequence[int], itemsize: int) -> list[Axis]:
-    """The fewest axes that walk the same addresses, innermost first."""
+    """Return the fewest axes that walk the same addresses, innermost first."""
     shape, strides = view
     axes: list[Axis] = []
     for axis in reversed(order):
-        size, stride = shape[axis], strides[axis] * itemsize
+        size = shape[axis]
+        stride = strides[axis] * itemsize
         if axes and stride == axes[-1][0] * axes[-1][1]:
             axes[-1] = (axes[-1][0] * size, axes[-1][1])
         elif size > 1:
@@ -75,18 +81,20 @@ def _merged(view: View, order: Sequence[int], itemsize: int) -> list[Axis]:
 
 
 def describe(views: Sequence[View], dim: int, order: Sequence[int], itemsize: int) -> Layout:
-    """For inputs that are not empty, and a dense output whose axes lie in `order`."""
+    """Return the layout of inputs that are not empty, in a dense output whose axes lie in `order`."""
     outer, inner = order[: order.index(dim)], order[order.index(dim) :]
     known: dict[View, Source] = {}
     for view in views:
         if view not in known:
             axes = _merged(view, inner, itemsize)
             width = itemsize * math.prod([size for size, _ in axes])
-            run = itemsize * (axes.pop(0)[0] if axes and axes[0][1] == itemsize else 1)
+            run = itemsize
+            if axes and axes[0][1] == itemsize:  # the innermost axis is contiguous
+                run *= axes.pop(0)[0]
             known[view] = Source(width, run, (*axes, *_merged(view, outer, itemsize)))
     sources = tuple([known[view] for view in views])
-    grain = math.gcd(
-        16, *[n for source in known.values() for n in (source.run, *[s for _, s in source.axes])]
-    )
+    runs = [source.run for source in known.values()]
+    strides = [stride for source in known.values() for _, stride in source.axes]
+    grain = math.gcd(16, *runs, *strides)
     rows = math.prod([views[0][0][axis] for axis in outer])
     return Layout(rows, sum([source.width for source in sources]), sources, grain)

@@ -9,7 +9,7 @@ import torch
 from slowcase_kernels.common.calls import LATER, Answer, Call
 from slowcase_kernels.common.dispatch import is_ampere_or_newer
 from slowcase_kernels.common.maps import strides
-from slowcase_kernels.common.maps.mapping import Array
+from slowcase_kernels.common.maps.mapping import LINE, Array
 from slowcase_kernels.common.plans import Form, Launch, Plan
 from slowcase_kernels.common.runtime import sticky_stretch
 from slowcase_kernels.concat import layout as layouts
@@ -19,26 +19,34 @@ from slowcase_kernels.concat.layout import Layout, View
 
 WORTH_PLANNING = 256 << 20  # bytes, from which one call may pay for its plan
 WORTH_TURNING = 1 << 20  # bytes of each input, from which it pays for a launch of its own
+MOST_COPIED = 2 * FEW_INPUTS  # inputs that may be copied one by one
 
 
 class Join(NamedTuple):
+    """All that follows from a call's shapes and strides."""
+
     result: Form
     dim: int
     layout: Layout
     filled: list[int]  # the positions of the inputs that are not empty
 
     def table(self, pointers: Sequence[int], out_offset: int, stretch: int | None) -> Table | None:
+        """Return the kernel and table for inputs at these addresses, or None if neither kernel suits."""
         grain = math.gcd(self.layout.grain, *[pointers[index] for index in self.filled])
         return paths.choose(self.layout, self.result.dtype.itemsize, grain, out_offset, stretch)
 
 
 def _dense_order(out: torch.Tensor) -> list[int] | None:
+    """Return a dense tensor's axes, outermost first, or None if it is not dense."""
     order = sorted(range(out.ndim), key=out.stride, reverse=True)
     return order if out.permute(order).is_contiguous() else None
 
 
 def join(tensors: Sequence[torch.Tensor], dim: int, out: torch.Tensor | None) -> Join | None:
-    """For tensors of one type and device. None for an empty result, and for all that torch should refuse."""
+    """Describe the joining of tensors of one type and device.
+
+    Return None for an empty result, and for all that torch should refuse.
+    """
     views: list[View] = [(tuple(tensor.shape), tensor.stride()) for tensor in tensors]
     # For old programs' sake, torch lets a tensor of shape (0,) join anything.
     shapes = [shape for shape, _ in views if shape != (0,)]
@@ -60,32 +68,41 @@ def join(tensors: Sequence[torch.Tensor], dim: int, out: torch.Tensor | None) ->
 
 
 def _one_by_one(joined: Join, tensors: Sequence[torch.Tensor], out_offset: int) -> list[Launch]:
-    """A copy for each input, if there are few, and one is large and transposed."""
-    launches, shift, is_worth_it = [], 0, False
-    for slot in joined.filled if len(joined.filled) <= 2 * FEW_INPUTS else ():
+    """Plan a copy for each input, if there are few, and one is large and transposed.
+
+    Otherwise plan nothing.
+    """
+    if len(joined.filled) > MOST_COPIED:
+        return []
+    launches = []
+    shift = 0
+    is_worth_it = False
+    for slot in joined.filled:
         tensor = tensors[slot]
-        target = Array(len(tensors), joined.result.strides, (out_offset + shift) % 128, shift)
+        target = Array(len(tensors), joined.result.strides, (out_offset + shift) % LINE, shift)
         source = strides.array_of(slot, tensor, tensor.ndim)
         launches.append(strides.copy("cat", tensor.shape, tensor.itemsize, target, source))
-        is_worth_it |= launches[-1].kernel.name == "cat_turned" and tensor.nbytes >= WORTH_TURNING
+        if launches[-1].kernel.name == "cat_turned" and tensor.nbytes >= WORTH_TURNING:
+            is_worth_it = True
         shift += tensor.shape[joined.dim] * joined.result.strides[joined.dim] * tensor.itemsize
     return launches if is_worth_it else []
 
 
 def plan(call: Call) -> Answer:
+    """Plan one call. None leaves its kind to torch, and LATER only this call."""
     tensors, dim, out, can_wait = call
-    if not isinstance(first := tensors[0], torch.Tensor):
+    first = tensors[0]
+    if not isinstance(first, torch.Tensor):
         return None
     if can_wait and first.nbytes * len(tensors) < WORTH_PLANNING:
         return LATER
     dtypes = {getattr(tensor, "dtype", None) for tensor in (*tensors, first if out is None else out)}
-    if (
-        len(dtypes) > 1
-        or not is_ampere_or_newer(first.get_device())
-        or not (joined := join(tensors, dim, out))
-    ):
+    if len(dtypes) > 1 or not is_ampere_or_newer(first.get_device()):
         return None
-    out_offset = 0 if out is None else out.data_ptr() % 128  # a new allocation is always aligned
+    joined = join(tensors, dim, out)
+    if not joined:
+        return None
+    out_offset = 0 if out is None else out.data_ptr() % LINE  # a new allocation is always aligned
     pointers = [tensor.data_ptr() for tensor in tensors]
     if table := joined.table(pointers, out_offset, sticky_stretch(first.get_device())):
         return Plan(first.device, joined.result, table.launches(joined.filled, len(tensors)), table.scratch)

@@ -16,7 +16,7 @@ struct Table {
     DEVICE const u8* input(u32 index) const { return at<const u8*>(0)[index]; }
 };
 
-// The last of entries[low..high] that starts at or before `column`.
+// Returns the index of the last of entries[low..high] that starts at or before `column`.
 template <class T, class Column>
 DEVICE u32 search(const T* entries, u32 low, u32 high, Column column) {
     while (low < high) {

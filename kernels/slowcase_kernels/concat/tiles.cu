@@ -45,7 +45,7 @@ DEVICE const u8* first_byte(const Arguments& args, const Piece& piece, u64 row) 
     return args.table.input(piece.input) + piece.offset + row * piece.pitch;
 }
 
-// An aligned word, of which `bytes` are wanted. Near its input's end the rest could lie past the allocation,
+// Copies an aligned word, of which `bytes` are wanted. Near its input's end the rest could lie past the allocation,
 // and compute-sanitizer counts even a shortened copy as 16 bytes.
 DEVICE void fetch(u8* to, const u8* from, u32 bytes, bool near_end) {
     if (bytes >= 16 || !near_end) return copy_async(to, from, min(bytes, 16u));
@@ -53,6 +53,7 @@ DEVICE void fetch(u8* to, const u8* from, u32 bytes, bool near_end) {
     for (u32 byte = 0; byte < bytes; byte++) to[byte] = load_byte(from + byte);
 }
 
+// Starts the copies of a tile's pieces into shared memory.
 DEVICE void stage(const Arguments& args, const Tile& tile, const Piece* pieces, u8* shared) {
     const u32 lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
     for (u32 p = tile.first_piece + (threadIdx.x >> args.lanes_log2); p < tile.end_piece; p += THREADS >> args.lanes_log2) {
@@ -78,7 +79,7 @@ DEVICE void stage(const Arguments& args, const Tile& tile, const Piece* pieces, 
     }
 }
 
-// A word from its parts, by their number.
+// These assemble a word from its one, two or four parts.
 DEVICE Word gather(const u8* shared, const u32 (&slots)[1]) {
     return *(const Word*)(shared + slots[0]);
 }
@@ -90,6 +91,7 @@ DEVICE u32 gather(const u8* shared, const u32 (&slots)[4]) {
     return __byte_perm(low, __byte_perm(shared[slots[2]], shared[slots[3]], 0x40), 0x5410);
 }
 
+// Writes a tile to the output.
 // A thread owns one word of the period. Its parts come from the same columns in every period, so the
 // loop over periods only adds a constant to each address.
 DEVICE void write(const Arguments& args, const Tile& tile, const Column* columns, const u8* shared) {
@@ -141,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) cat_tiles(const __grid_con
     tile.end_piece = args.table.at<u32>(args.groups_at)[group + 1];
     stage(args, tile, pieces, shared);
 
-    // While the copies are on their way.
+    // Find where each column lies in shared memory, while the copies are on their way.
     tile.start = pieces[tile.first_piece].start;
     tile.width = pieces[tile.end_piece].start - tile.start;
     Column* columns = (Column*)(shared + args.columns_slot);

@@ -42,6 +42,7 @@ struct Cursor {
     u32 input;
 };
 
+// Returns the row, column and input of a byte of the output.
 DEVICE Cursor locate(const Arguments& args, Index position) {
     Cursor at;
     at.row = args.row.divide(position, at.column);
@@ -54,6 +55,7 @@ DEVICE Cursor locate(const Arguments& args, Index position) {
     return at;
 }
 
+// Returns where that byte comes from.
 DEVICE Source source_of(const Arguments& args, Cursor at) {
     const Segment* segment = args.table.at<Segment>(args.segments_at) + at.input;
     const u8* base = args.table.input(at.input);
@@ -73,7 +75,7 @@ DEVICE Source source_of(const Arguments& args, Cursor at) {
 #endif
 }
 
-// Step over a run, into the next input or row if it ends this one.
+// Steps over a run, into the next input or row if it ends this one.
 DEVICE void advance(const Arguments& args, Cursor& at, Index run) {
     at.column += run;
     if (!STRIDED || at.column == (Index)args.table.at<Segment>(args.segments_at)[at.input + 1].start) at.input++;
@@ -111,7 +113,7 @@ DEVICE Loaded load_run(Source source, u32 filled) {
     return loaded;
 }
 
-// The first `count` bytes of `first`, then the rest of `second`.
+// Returns the first `count` bytes of `first`, then the rest of `second`.
 DEVICE uint4 spliced(uint4 first, uint4 second, int count) {
     const auto pick = [count](u32 a, u32 b, int offset) {
         const u32 from_second = __funnelshift_lc(0, ~0u, max(count - offset, 0) * 8);

@@ -11,13 +11,15 @@ from slowcase_kernels.concat.launches import FEW_INPUTS, Table
 from slowcase_kernels.concat.layout import Layout, Source
 
 THREADS = 128
-WORDS, STRIDED_WORDS = 2, 4  # for each thread; strides take longer to work out, so more must be in flight
+WORDS = 2  # for each thread
+STRIDED_WORDS = 4  # strides take longer to work out, so more must be in flight
 MAX_AXES = 4
 MAX_HINTS = 1024
 SHORT = 16 << 20  # bytes of output, below which one more wait for memory shows
 
 
 def _strided_segment(start: int, source: Source) -> list[int]:
+    """Return the fields of words.cu's Segment, as it is when STRIDED."""
     *inner, (_, outermost) = source.axes or [(1, 0)]
     sizes, strides = zip(*inner, *[(1, 0)] * (MAX_AXES - 1 - len(inner)), strict=True)
     divisors = [number for size in (source.run, *sizes) for number in divisor(size)]
@@ -25,17 +27,22 @@ def _strided_segment(start: int, source: Source) -> list[int]:
 
 
 def plan(layout: Layout, grain: int, out_offset: int, stretch: int | None) -> Table:
-    """`grain` also divides every input's address; `out_offset` is the output's modulo 128."""
+    """Plan for any layout.
+
+    `grain` also divides every input's address, and `out_offset` is the output's modulo 128.
+    """
     rows, row_bytes, sources, _ = layout
-    count, total = len(sources), rows * row_bytes
+    count = len(sources)
+    total = rows * row_bytes
     starts = list(accumulate([source.width for source in sources], initial=0))
     pitches = [source.pitch for source in sources]
-    if strided := None in pitches:
-        fields = [
-            n for start, source in zip(starts, sources, strict=False) for n in _strided_segment(start, source)
-        ]
-    else:
-        fields = [n for pair in zip(starts, pitches, strict=False) for n in pair if n is not None]
+    strided = None in pitches
+    fields: list[int] = []
+    for start, source, pitch in zip(starts, sources, pitches, strict=False):
+        if strided or pitch is None:
+            fields += _strided_segment(start, source)
+        else:
+            fields += (start, pitch)
     segments = struct.pack(f"{len(fields) + 1}Q", *fields, row_bytes)
 
     # A hint for each stretch of 2^shift columns names the input that it starts in.
@@ -49,7 +56,8 @@ def plan(layout: Layout, grain: int, out_offset: int, stretch: int | None) -> Ta
     per_thread = STRIDED_WORDS if strided else WORDS
     blocks = -(-words // (per_thread * THREADS)) or 1
     # Only where whole lines are read, in order, can the last blocks release them all.
-    sticky = bool(stretch and total >= STICKY_FROM * stretch and pitches == [s.width for s in sources])
+    is_dense = pitches == [source.width for source in sources]
+    sticky = bool(stretch and total >= STICKY_FROM * stretch and is_dense)
     release_from = blocks - stretch // (per_thread * THREADS * 16) if sticky and stretch else 0
     places = (8 * count, 8 * count + len(segments), shift)
     header = struct.pack(

@@ -1,4 +1,4 @@
-"""An expression's gradients, as expressions: so each is one fused pass too."""
+"""Write an expression's gradients as expressions, so that each is one fused pass too."""
 
 import ast
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from slowcase_kernels.elementwise.expression import MAX_LENGTH, Node, Operation, evaluate, names_in, parse
 
-GRADIENT = "_gradient"  # the result's
-# For each operand, from the result's gradient g, the operands a and b, and the result y.
+GRADIENT = "_gradient"  # the name of the result's gradient
+# The gradient of each operand, from the result's gradient g, the operands a and b, and the result y.
 RULES = {
     "+": ("{g}", "{g}"),
     "-": ("{g}", "(-{g})"),
@@ -30,6 +30,7 @@ RULES = {
 
 
 def _text(node: Node) -> str:
+    """Write a tree as an expression that `parse` reads back."""
     if not isinstance(node, Operation):
         return node if isinstance(node, str) else f"({ast.unparse(ast.Constant(node))})"
     operands = list(map(_text, node.operands))
@@ -41,16 +42,19 @@ def _text(node: Node) -> str:
 
 
 def _rules(node: Operation) -> tuple[str, ...]:
-    if node.symbol == "pow" and not names_in(node.operands[1]) and (power := evaluate(node.operands[1], {})):
-        lowered = "{a}" if power == 2 else f"{{a}} ** {_text(power - 1)}"
-        return f"({{g}} * ({_text(power)} * {lowered}))", ""
+    """Return a template of each operand's gradient. Raise ValueError where there is none."""
+    if node.symbol == "pow" and not names_in(node.operands[1]):
+        power = evaluate(node.operands[1], {})
+        if power:
+            lowered = "{a}" if power == 2 else f"{{a}} ** {_text(power - 1)}"
+            return f"({{g}} * ({_text(power)} * {lowered}))", ""
     if node.symbol not in RULES:
         raise ValueError(f"{node.symbol} has no rule.")
     return RULES[node.symbol]
 
 
 def _terms(node: Node, gradient: str) -> Iterator[tuple[str, str]]:
-    """The chain rule: a term for each place in which a name stands."""
+    """Apply the chain rule: yield a name and a term of its gradient, for each place where a name stands."""
     if len(gradient) > MAX_LENGTH:
         raise ValueError("The gradient is too long.")
     if isinstance(node, str):
@@ -63,14 +67,15 @@ def _terms(node: Node, gradient: str) -> Iterator[tuple[str, str]]:
 
 @lru_cache(maxsize=1024)
 def of(expression: str) -> dict[str, tuple[str, list[str]]]:
-    """For each name, its gradient and the names that this reads. Empty if one cannot be written."""
-    tree, terms = parse(expression), dict[str, list[str]]()
+    """Return each name's gradient, and the names that this reads. It is empty if one cannot be written."""
+    tree = parse(expression)
+    terms: dict[str, list[str]] = {}
     if GRADIENT in names_in(tree):
         return {}
     try:
         for name, term in _terms(tree, GRADIENT):
             terms.setdefault(name, []).append(term)
-        sums = {name: " + ".join(each) for name, each in terms.items()}
+        sums = {name: " + ".join(summands) for name, summands in terms.items()}
         return {name: (text, sorted(names_in(parse(text)))) for name, text in sums.items()}
     except ValueError:
         return {}

@@ -29,6 +29,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _unary(function: Callable[..., torch.Tensor], value: Any) -> Any:
+    """Apply one of torch's functions to a tensor, or to a number, which stays a number."""
     if torch.is_tensor(value):
         return function(value)
     result = function(torch.tensor(value, dtype=torch.float64, device="cpu")).item()
@@ -36,11 +37,12 @@ def _unary(function: Callable[..., torch.Tensor], value: Any) -> Any:
 
 
 def _extreme(name: str, a: Any, b: Any) -> Any:
+    """Return the "max" or "min" of two values, each a tensor or a number."""
     if torch.is_tensor(a) and torch.is_tensor(b):
         return torch.maximum(a, b) if name == "max" else torch.minimum(a, b)
     tensor, number = (a, b) if torch.is_tensor(a) else (b, a)
     if not torch.is_tensor(tensor):
-        return type(a + b)(max(a, b) if name == "max" else min(a, b))  # whichever it is
+        return type(a + b)(max(a, b) if name == "max" else min(a, b))  # of the promoted type, whichever wins
     return tensor.clamp(min=number) if name == "max" else tensor.clamp(max=number)
 
 
@@ -66,10 +68,13 @@ BY_SYMBOL: dict[str, Callable[..., Any]] = {
 
 
 class Operation(NamedTuple):
+    """An inner node of an expression's tree."""
+
     symbol: str
     operands: tuple["Node", ...]
 
     def apply(self, *values: Any) -> Any:
+        """Compute the operation on its operands' values."""
         return BY_SYMBOL[self.symbol](*values)
 
 
@@ -78,6 +83,7 @@ Node = Operation | str | Number  # a str is a name
 
 @lru_cache(maxsize=1024)
 def parse(expression: str) -> Node:
+    """Return an expression's tree, or raise an error that says what it may not hold."""
     if not isinstance(expression, str):
         raise TypeError(
             f"The expression must be a string such as 'b + s * c', not a {type(expression).__name__}."
@@ -95,6 +101,7 @@ def parse(expression: str) -> Node:
 
 
 def _convert(node: ast.expr, depth: int) -> Node:
+    """Turn Python's syntax tree into ours, refusing all that an expression may not hold."""
     if depth > MAX_DEPTH:
         raise ValueError(f"The expression is more than {MAX_DEPTH} operations deep.")
     match node:
@@ -109,8 +116,10 @@ def _convert(node: ast.expr, depth: int) -> Node:
         case ast.BinOp(left=left, op=op, right=right) if type(op) in BINARY:
             return Operation(BINARY[type(op)], (_convert(left, depth + 1), _convert(right, depth + 1)))
         case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in FUNCTIONS | BACKWARD:
-            if len(arguments) != (count := FUNCTIONS.get(name, 2)):
-                raise ValueError(f"{name} takes {('one argument', 'two arguments')[count - 1]}.")
+            count = FUNCTIONS.get(name, 2)
+            if len(arguments) != count:
+                wanted = "one argument" if count == 1 else "two arguments"
+                raise ValueError(f"{name} takes {wanted}.")
             return Operation(name, tuple(_convert(argument, depth + 1) for argument in arguments))
     raise ValueError(
         "An expression may hold names, numbers, + - * / **, brackets and the functions "
@@ -119,13 +128,14 @@ def _convert(node: ast.expr, depth: int) -> Node:
 
 
 def names_in(node: Node) -> set[str]:
+    """Return the names of the operands that a tree reads."""
     if isinstance(node, Operation):
         return {name for operand in node.operands for name in names_in(operand)}
     return {node} if isinstance(node, str) else set()
 
 
 def evaluate(node: Node, values: Mapping[str, Any]) -> Any:
-    """With Python's own operators: on numbers, or on tensors through torch."""
+    """Compute a tree with Python's own operators: on numbers, or on tensors through torch."""
     if isinstance(node, Operation):
         return node.apply(*[evaluate(operand, values) for operand in node.operands])
     return values[node] if isinstance(node, str) else node

@@ -43,22 +43,27 @@ class Formula:
 
 
 class _Writer:
+    """A walk over a tree that writes its CUDA text, and collects the scalars that the text needs."""
+
     def __init__(self, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, type]) -> None:
-        self._tensors, self._numbers = tensors, numbers
+        self._tensors = tensors
+        self._numbers = numbers
         self.scalars: list[Constant] = []
         self.is_ours = True
 
     def _number_like(self, node: Node) -> Number:
+        """Return 1, in the type that a tree without tensors has."""
         if not names_in(node):
             return type(evaluate(node, {}))(1)  # type: ignore[no-any-return]
         if not isinstance(node, Operation):
             return self._numbers[str(node)](1)  # type: ignore[no-any-return]
         kind = type(node.apply(*map(self._number_like, node.operands)))
-        self.is_ours &= node.symbol != "pow" or kind is float  # an integer's power may be either
+        if node.symbol == "pow" and kind is not float:
+            self.is_ours = False  # an integer's power may be an integer or a float
         return kind(1)  # type: ignore[no-any-return]
 
     def visit(self, node: Node) -> tuple[str, Any]:
-        """The code, which is empty for a number, and a stand-in for the value."""
+        """Return a tree's code, which is empty for a number, and a stand-in for its value."""
         if isinstance(node, str) and node in self._tensors:
             return f"x{list(self._tensors).index(node)}", self._tensors[node]
         if not isinstance(node, Operation) or not names_in(node) & self._tensors.keys():
@@ -87,13 +92,14 @@ class _Writer:
         elif power:
             text = f"{power}({term(0)})"
         else:
-            self.is_ours &= result.is_floating_point()
+            if not result.is_floating_point():
+                self.is_ours = False
             text = f"{IN_CUDA.get(node.symbol, node.symbol)}({', '.join(map(term, range(len(codes))))})"
         return f"({stored})({text})", result
 
 
 def to_cuda(root: Node, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, type]) -> Formula:
-    """`tensors` are stand-ins, whose dtype and number of dimensions decide the promotion."""
+    """Write a tree as CUDA. `tensors` are stand-ins, whose dtype and rank decide the promotion."""
     writer = _Writer(tensors, numbers)
     code, result = writer.visit(root)
     return Formula(code if writer.is_ours else None, result.dtype, tuple(writer.scalars))

@@ -39,7 +39,9 @@ def _tree(expression: str) -> Node:
 
 @lru_cache(maxsize=1024)
 def _as_named(expression: str, *names: str) -> Operation:
-    plan, slopes = partial(planning.plan, expression, names), derivatives.of(expression)
+    """Return the operation that takes this expression's operands as the user names them."""
+    plan = partial(planning.plan, expression, names)
+    slopes = derivatives.of(expression)
     if slopes.keys() != set(names):
         return Operation(plan)
     reads = [[slot for slot, read in enumerate(names) if read in slopes[name][1]] for name in names]
@@ -49,7 +51,10 @@ def _as_named(expression: str, *names: str) -> Operation:
 def gradients(
     call: str, values: Sequence[Any], gradient: torch.Tensor, slots: Sequence[int]
 ) -> list[torch.Tensor]:
-    """The native launcher's backward pass, for the operands in `slots`. torch sums what was broadcast."""
+    """Compute the gradients of the operands in `slots`, for the native launcher's backward pass.
+
+    `call` is the operands' names, a colon and the expression. torch sums what was broadcast.
+    """
     names, _, expression = call.partition(":")
     known = dict(zip(names.split(), values, strict=True)) | {derivatives.GRADIENT: gradient}
     slopes = (derivatives.of(expression)[names.split()[slot]] for slot in slots)
@@ -61,15 +66,17 @@ def gradients(
 
 @lru_cache(maxsize=1024)
 def _with_values(compiled: planning.Compiled) -> Operation:
+    """Return the operation that takes the tensors, and then the scalars that Python has worked out."""
     return Operation(compiled.with_values)
 
 
 def _checked(expression: str, operands: dict[str, Any], out: torch.Tensor | None) -> torch.Tensor:
-    """Every call that is not of the commonest kind."""
+    """Check the arguments and run the call. Every call that is not of the commonest kind comes here."""
     operands = {name: _operand(name, value) for name, value in operands.items()}
     if out is not None and not isinstance(out, torch.Tensor):
         raise TypeError(f"out must be a tensor, not a {type(out).__name__}.")
-    signature, out_dtype = planning.signature_of(operands), None if out is None else out.dtype
+    signature = planning.signature_of(operands)
+    out_dtype = None if out is None else out.dtype
     compiled = planning.compiled(expression, signature, out_dtype, torch.get_default_dtype())
     tensors = {name: operands[name] for name in compiled.order}
     if is_plain([*tensors.values(), *([] if out is None else [out])]):
@@ -77,12 +84,14 @@ def _checked(expression: str, operands: dict[str, Any], out: torch.Tensor | None
         values = [expressions.evaluate(scalar.node, operands) for scalar in compiled.scalars]
         if not all(map(planning.fits, values)):
             raise OverflowError("An integer in the expression does not fit in 64 bits.")
-        if (result := _with_values(compiled).run([*tensors.values(), *values], 0, out, True)) is not None:
+        result = _with_values(compiled).run([*tensors.values(), *values], 0, out, True)
+        if result is not None:
             return result
     return _by_torch(compiled.tree, operands, out)
 
 
 def _by_torch(tree: Node, operands: Mapping[str, Any], out: torch.Tensor | None) -> torch.Tensor:
+    """Evaluate a tree through torch, one operator at a time."""
     is_autocast = torch.is_autocast_enabled("cuda")  # which would widen some functions, where we do not
     with torch.autocast("cuda", enabled=False) if is_autocast else nullcontext():
         result: torch.Tensor = expressions.evaluate(tree, operands)
@@ -92,7 +101,7 @@ def _by_torch(tree: Node, operands: Mapping[str, Any], out: torch.Tensor | None)
 
 
 def _operand(name: str, value: Any) -> Any:
-    """NumPy's scalars become Python's."""
+    """Return an operand as a tensor or one of Python's numbers, which NumPy's scalars become."""
     if isinstance(value, torch.Tensor) or type(value) in NUMBERS:
         return value
     if not isinstance(value, numbers.Real):
@@ -101,16 +110,20 @@ def _operand(name: str, value: Any) -> Any:
 
 
 def _check_tensors(tensors: Mapping[str, torch.Tensor], out: torch.Tensor | None) -> None:
-    if (shape := planning.broadcast_shape(list(tensors.values()))) is None:
+    """Raise ValueError unless the shapes broadcast, the devices match and `out` is safe to write."""
+    shape = planning.broadcast_shape(list(tensors.values()))
+    if shape is None:
         listed = ", ".join(f"{name} is {tuple(tensor.shape)}" for name, tensor in tensors.items())
         raise ValueError(f"Shapes must match or broadcast: {listed}.")
     if out is not None and out.shape != shape:
         raise ValueError(f"Shapes must match: the result is {shape} but out is {tuple(out.shape)}.")
     # As in torch, a CPU tensor with no dimensions may stand beside any other.
     placed = {name: tensor.device for name, tensor in tensors.items() if tensor.ndim or not tensor.is_cpu}
-    placed |= {} if out is None else {"out": out.device}
+    if out is not None:
+        placed["out"] = out.device
     for name, device in placed.items():
-        if device != placed[first := next(iter(placed))]:
+        first = next(iter(placed))
+        if device != placed[first]:
             raise ValueError(f"Devices must match: {first} is on {placed[first]} but {name} is on {device}.")
     for name, tensor in tensors.items():
         if out is not None and may_overlap(out, tensor) and not is_same_view(out, tensor):

@@ -21,7 +21,7 @@ struct Arguments {
     DEVICE Result<u16> result() const { return {problem, (u16*)out, row_stride, column_stride}; }
 };
 
-// A thread's sums in a slab lie in two columns, eight apart.
+// Returns the biases of a thread's two columns in a slab, which are eight apart, in one word.
 DEVICE u32 biases_of(const Arguments& args, const Work& work, u32 slab) {
     const u32 column = first_column(work, slab), last = args.problem.n - 1;
     return (PARTIAL || JOINED > 1) && work.split ? 0 : args.bias[min(column, last)] | (u32)args.bias[min(column + 8, last)] << 16;
@@ -32,6 +32,7 @@ DEVICE void add_biases(float* sums, u32 count, u32 biases) {
     for (u32 i = 0; BIASED && i < count; i++) sums[i] += widened(biases >> i / 2 % 2 * 16);
 }
 
+// Stores a buffer's rows at any alignment.
 // Eight threads take a row: seven aligned words, and one each of the elements before and after those.
 // A thread's rows are 16 apart, so all are misaligned alike.
 DEVICE void store_rows(const Result<u16>& result, u32 buffer, u32 top, u32 rows, u32 left) {
@@ -55,6 +56,7 @@ DEVICE void store_rows(const Result<u16>& result, u32 buffer, u32 top, u32 rows,
     }
 }
 
+// Rounds a slab's sums and stores them, a piece at a time, through shared memory.
 DEVICE void store_through_buffers(const Arguments& args, const Work& work, u32 slab, Sums& sums, u32 biases, u32 buffers, u32& turn) {
     const u32 lane = threadIdx.x % 32, word = threadIdx.x % 128 / 32 * 2 + lane / 8 % 2;
     const u32 swizzled = (lane / 16 * 8 + lane % 8) * 128 + (word ^ lane % 8) * 16;
@@ -83,6 +85,7 @@ DEVICE void store_through_buffers(const Arguments& args, const Work& work, u32 s
     }
 }
 
+// Stores one split's sums in fp32, for reduce.cu to add up.
 DEVICE void store_partial(const Arguments& args, const Work& work, u32 slab, const Sums& sums) {
     const Problem& problem = args.problem;
     float* const partials = (float*)args.out + (u64)work.split * problem.m * problem.n;
@@ -134,7 +137,7 @@ KERNEL matmul_half(const __grid_constant__ Arguments args) {
             if (step) previous.release();
         }
         // end: consume
-        u32 biases[SLABS] = {};  // fetched while the last products run
+        u32 biases[SLABS] = {};  // fetched while the last matmuls run
         for (u32 i = 0; BIASED && i < SLABS; i++) biases[i] = biases_of(args, work, consumer * SLABS + i);
         wait_for_products<0>();
         previous.release();

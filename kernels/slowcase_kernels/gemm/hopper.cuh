@@ -1,6 +1,6 @@
-// Hopper's instructions for barriers, bulk copies and matrix products. Shared addresses are 32 bits.
+// Hopper's instructions for barriers, bulk copies and matmuls. Shared addresses are 32 bits.
 //   TYPE         f16 or bf16
-//   ROWS         the product's width
+//   ROWS         the matmul's width
 //   A_ALONG_K, B_ALONG_K   whether that operand is contiguous along K
 //   NAMES, SUMS  the accumulators' operand numbers and constraints, which PTX needs spelt out
 
@@ -40,7 +40,7 @@ DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%
 DEVICE void let_the_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 DEVICE void wait_for_the_last_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// True in one lane of a converged warp.
+// Returns true in one lane of a converged warp.
 DEVICE bool elected() {
     u32 chosen;
     asm volatile("{ .reg .pred one; elect.sync _|one, ~0; selp.b32 %0, 1, 0, one; }" : "=r"(chosen));
@@ -84,7 +84,7 @@ DEVICE void store_transposed(u32 row, const float* s) {
                  "r"(rounded_pair(s[6], s[7])) : "memory");
 }
 
-// To that address in another block, whose barrier counts the bytes.
+// Sends four sums to that address in another block, whose barrier counts the bytes.
 DEVICE void send_four(u32 address, u32 barrier, u32 rank, const float* s) {
     asm volatile("{ .reg .b32 to, count; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 count, %1, %2;\n"
                  "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [count]; }" ::"r"(address),
@@ -103,7 +103,7 @@ DEVICE uint4 load_shared(u32 address) {
     return w;
 }
 
-// Sixteen of a box's 64 values of K. Its rows are 128 bytes, swizzled; 64 of them make a slab.
+// Returns the descriptor of sixteen of a box's 64 values of K. Its rows are 128 bytes, swizzled; 64 of them make a slab.
 DEVICE u64 describe(u32 box, bool along_k, u32 slice) {
     constexpr u64 LAYOUT = 1ull << 62 | u64(1024 / 16) << 32 | 8192 / 16 << 16;
     return LAYOUT + (box & 0x3ffff) / 16 + slice * (along_k ? 32 : 2048) / 16;
@@ -111,7 +111,7 @@ DEVICE u64 describe(u32 box, bool along_k, u32 slice) {
 
 using Sums = float[ROWS / 2];
 
-// sums (+)= the transpose of A's rows times a slab of B.
+// Sets the sums to the transpose of A's rows times a slab of B, or with `accumulate` adds that to them.
 DEVICE void multiply(Sums& sums, u32 a, u32 a_slice, u32 b, u32 b_slice, u32 accumulate) {
     u64 slab = describe(b, B_ALONG_K, b_slice), rows = describe(a, A_ALONG_K, a_slice);
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0;\n"

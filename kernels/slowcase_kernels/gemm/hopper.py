@@ -14,22 +14,27 @@ from slowcase_kernels.common.tensor_maps import MAP_BYTES, Matrix, as_rows
 from slowcase_kernels.gemm.tiling import DEPTH, Tiling
 
 TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
-BAND_ROWS = 2048
+BAND_ROWS = 2048  # of the result, whose tiles are taken together so that running ones share cache lines
+WARPGROUP = 128  # threads
+REDUCER_THREADS = 256
 
 
 class Operand(NamedTuple):
+    """A, or the transpose of B, as bulk copies read it."""
+
     matrix: Matrix
     along_k: bool
 
     @classmethod
     def of(cls, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Operand | None":
-        """For A or the transpose of B. None if bulk copies cannot read it."""
+        """Describe a matrix whose last axis is K. Return None if bulk copies cannot read it."""
         if matrix := as_rows(shape, strides):
             return cls(matrix, along_k=True)
         matrix = as_rows(shape[::-1], strides[::-1])
         return matrix and cls(matrix, along_k=False)
 
     def box_rows(self, extent: int, parts: int) -> int:
+        """Return the rows of one bulk copy, when `parts` blocks share the fetching of a tile's `extent`."""
         return (extent if self.along_k else DEPTH) // parts
 
 
@@ -43,7 +48,7 @@ def kernel(
     biased: bool = False,
     in_bulk: bool = False,
 ) -> Kernel:
-    """The tiling's splits are those that the kernel itself adds up."""
+    """Return `stem`.cu specialized for a tiling, whose splits are those that the kernel itself adds up."""
     sums = range(tiling.rows // 2)
     prelude = defines(
         TYPE=TYPES[dtype],
@@ -66,13 +71,13 @@ def kernel(
         INBOX_BYTES=tiling.inbox_bytes,
         BIASED=biased,
     )
-    threads, shared = 128 * (tiling.consumers + 1), tiling.shared_bytes
+    threads = WARPGROUP * (tiling.consumers + 1)  # the last warpgroup is the producer's
     return Kernel(
         f"gemm/{stem}.cu",
         f"matmul_{stem}",
         threads,
         prelude,
-        shared,
+        tiling.shared_bytes,
         hopper_only=True,
         starts_early=stem == "half",
     )
@@ -80,10 +85,11 @@ def kernel(
 
 @cache
 def reducer(dtype: torch.dtype) -> Kernel:
+    """Return the kernel that adds up the partial sums of a split matmul."""
     return Kernel(
         "gemm/reduce.cu",
         "matmul_reduce",
-        256,
+        REDUCER_THREADS,
         defines(TYPE=TYPES[dtype]),
         hopper_only=True,
         starts_early=True,
@@ -102,19 +108,25 @@ class Pipeline:
         split_steps = -(-steps // tiling.splits)
         self.splits = -(-steps // split_steps)
         works = down * across * self.splits
-        self.blocks = (
-            works if tiling.joined else tiling.cluster * min(works, tiling.usable(sms) // tiling.cluster)
-        )
+        if tiling.joined:
+            self.blocks = works
+        else:
+            self.blocks = tiling.cluster * min(works, tiling.usable(sms) // tiling.cluster)
         band = min(down, BAND_ROWS // (tiling.rows * tiling.sharing("B")))
-        last = (max(0, -(-size // 8) * 8 - tile) for size, tile in ((m, tiling.rows), (n, tiling.columns)))
-        self._sizes = struct.pack("10I24x", m, n, *last, down, across, band, steps, split_steps, works)
+        last_row = max(0, -(-m // 8) * 8 - tiling.rows)
+        last_column = max(0, -(-n // 8) * 8 - tiling.columns)
+        self._sizes = struct.pack(
+            "10I24x", m, n, last_row, last_column, down, across, band, steps, split_steps, works
+        )
 
     def parts(self, a: int, b: int, a_shift: int = 0, b_shift: int = 0) -> list[Part]:
-        """From the operands' slots."""
+        """Return the Problem's parts, from the operands' slots and their shifts in bytes."""
         return [TensorMap(a, *self._a, a_shift), TensorMap(b, *self._b, b_shift), self._sizes]
 
 
 class Slots(NamedTuple):
+    """Where a half-precision matmul finds each of its arrays."""
+
     a: int
     b: int
     bias: int
@@ -122,8 +134,8 @@ class Slots(NamedTuple):
     partials: int
 
 
-class HalfProduct:
-    """A half-precision product. `out` is None for a result that bulk copies cannot write."""
+class HalfMatmul:
+    """The planner of a half-precision matmul. `out` is None for a result that bulk copies cannot write."""
 
     def __init__(
         self,
@@ -135,7 +147,9 @@ class HalfProduct:
         sms: int,
         biased: bool = False,
     ) -> None:
-        self._shape, self._dtype, self._biased = sizes[:2], dtype, biased
+        self._shape = sizes[:2]
+        self._dtype = dtype
+        self._biased = biased
         self._pipeline = Pipeline(sizes, *operands, tiling, sms)
         splits = self._pipeline.splits
         partial = splits > 1 and not tiling.joined
@@ -147,20 +161,18 @@ class HalfProduct:
         self._kernel = kernel("half", tiling, dtype, along_k, partial, biased, in_bulk=bool(self._out))
 
     def launches(self, slots: Slots, out_strides: Sequence[int]) -> list[Launch]:
-        pipeline, strides = self._pipeline, struct.pack("2Q", *out_strides)
+        """Return the matmul's launch, and after it the reducer's if there are partial sums."""
+        pipeline = self._pipeline
+        strides = struct.pack("2Q", *out_strides)
         parts = pipeline.parts(slots.a, slots.b)
         parts += [TensorMap(slots.out, *self._out) if self._out else bytes(MAP_BYTES)]
         parts += [Addresses([slots.partials if self.scratch else slots.out]), strides]
         parts += [Addresses([slots.bias]) if self._biased else bytes(8), bytes(32)]
         launches = [Launch(self._kernel, pipeline.blocks, parts)]
         if self.scratch:
-            (m, n), adder = self._shape, reducer(self._dtype)
+            m, n = self._shape
+            adder = reducer(self._dtype)
             sizes = struct.pack("3I4x", m * n, n, pipeline.splits)
-            launches += [
-                Launch(
-                    adder,
-                    -(-m * n // adder.threads),
-                    [Addresses([slots.partials, slots.out]), strides, sizes],
-                )
-            ]
+            blocks = -(-m * n // adder.threads)
+            launches.append(Launch(adder, blocks, [Addresses([slots.partials, slots.out]), strides, sizes]))
         return launches

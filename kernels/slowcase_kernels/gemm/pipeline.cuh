@@ -4,7 +4,7 @@
 // operand that is contiguous along K, as A usually is and B often is not.
 //   STAGES    in the ring, each 64 deep in K
 //   SHARE_A   so many blocks work side by side in a cluster, and each fetches a part of A for them all
-//   SHARE_B   and so many one above the other, likewise for B
+//   SHARE_B   so many blocks work one above the other, and each fetches a part of B for them all
 //   JOINED    if over 1, a cluster of so many blocks takes one tile, and each block one split of K
 
 #include "gemm/hopper.cuh"
@@ -12,7 +12,7 @@
 constexpr u32 COLUMNS = 64 * CONSUMERS * SLABS, SLAB_BYTES = 64 * 128, A_BYTES = ROWS * 128;
 constexpr u32 STAGE_BYTES = A_BYTES + COLUMNS * 128, CLUSTER = SHARE_A * SHARE_B;
 
-// A block's place in its cluster.
+// These return a block's place in its cluster.
 DEVICE u32 place_across() { return blockIdx.x % SHARE_A; }
 DEVICE u32 place_down() { return blockIdx.x / SHARE_A % SHARE_B; }
 
@@ -24,10 +24,11 @@ struct Problem {
     u32 down, across;  // clusters' tiles
     u32 band;          // rows of them that are taken together, so that running tiles share cache lines
     u32 steps;         // stages in all of K
-    u32 split_steps;   // and in each split of it
+    u32 split_steps;   // stages in each split of K
     u32 works;         // tiles times splits
 };
 
+// One tile and one split of K. A block takes one after another.
 struct Work {
     u32 number, row, column, split, first_step, steps;
 
@@ -76,6 +77,7 @@ DEVICE void load_operand(u32 to, const TensorMap& map, u32 first, u32 step, u32 
         load_box<(PARTS > 1)>(to + slab * SLAB_BYTES + skip * 128, map, first + 64 * slab, 64 * step + skip, barrier, blocks);
 }
 
+// Fetches every stage of the block's tiles, each as soon as its place in the ring is free.
 DEVICE void produce(const Problem& problem, Work work, Stage stage) {
     constexpr u32 FIRST_ROW = (1 << SHARE_A) - 1, FIRST_COLUMN = ((1 << CLUSTER) - 1) / FIRST_ROW;  // a bit for each block
     const u16 beside = FIRST_ROW << SHARE_A * place_down(), above = FIRST_COLUMN << place_across();
@@ -133,7 +135,7 @@ DEVICE u32 first_column(const Work& work, u32 slab) {
     return work.column + 64 * slab + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
 }
 
-// The place in C of a thread's sum number `i`.
+// These return the place in C of a thread's sum number `i`.
 DEVICE u32 row_of(const Work& work, u32 i) { return work.row + threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2; }
 DEVICE u32 column_of(const Work& work, u32 slab, u32 i) { return first_column(work, slab) + i / 2 % 2 * 8; }
 

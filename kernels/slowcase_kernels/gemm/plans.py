@@ -1,4 +1,4 @@
-"""Plan a half-precision product on Hopper: (a, b) or (a, b, bias), where `a` may have leading axes."""
+"""Plan a half-precision matmul on Hopper: (a, b) or (a, b, bias), where `a` may have leading axes."""
 
 import math
 from functools import cache, lru_cache
@@ -13,27 +13,31 @@ from slowcase_kernels.common.overlap import overlaps_itself
 from slowcase_kernels.common.plans import Form, Launch, Plan
 from slowcase_kernels.common.tensor_maps import Matrix, as_rows
 from slowcase_kernels.gemm import costs
-from slowcase_kernels.gemm.hopper import TYPES, HalfProduct, Operand, Slots
+from slowcase_kernels.gemm.hopper import TYPES, HalfMatmul, Operand, Slots
 from slowcase_kernels.gemm.tiling import Tiling
 
 MAX_EXTENT = 2**31 - 1024  # bulk copies take 32-bit coordinates
-LONG_ROW = 512
-PLAIN, LINEAR = 0, 1  # the options: a linear layer's weight is the transpose of b
+LONG_ROW = 512  # elements, from which a copy's rows are padded to whole cache lines
+# The options. With LINEAR, b is a linear layer's weight, which is the transpose of a matmul's b.
+PLAIN = 0
+LINEAR = 1
+BIAS_SLOT = 2
 
 
 @cache
 def hopper_sms(device: int) -> int | None:
+    """Return the number of SMs of a Hopper GPU, or None for any other."""
     card = torch.cuda.get_device_properties(device)
     return card.multi_processor_count if (card.major, card.minor) == (9, 0) else None
 
 
 @lru_cache(maxsize=4096)
-def _tiling(product: costs.Product, sms: int) -> Tiling:
-    return costs.choose(product, sms)
+def _tiling(matmul: costs.Matmul, sms: int) -> Tiling:
+    return costs.choose(matmul, sms)
 
 
 def _matrix_strides(tensor: torch.Tensor) -> tuple[int, int] | None:
-    """With its leading axes taken as one, if they can be."""
+    """Return a tensor's two strides with its leading axes taken as one, or None if they cannot be."""
     leading = [
         (size, step) for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1
     ]
@@ -43,7 +47,7 @@ def _matrix_strides(tensor: torch.Tensor) -> tuple[int, int] | None:
 
 
 def as_operand(x: torch.Tensor) -> Operand | None:
-    """Of a tensor whose last axis is K. None if bulk copies cannot read it."""
+    """Describe a tensor whose last axis is K. Return None if bulk copies cannot read it."""
     steps = _matrix_strides(x)
     if not steps or x.data_ptr() % 16:
         return None
@@ -51,11 +55,16 @@ def as_operand(x: torch.Tensor) -> Operand | None:
 
 
 def _realigned(x: torch.Tensor, slot: int, scratch: int) -> tuple[Operand, Launch, int]:
-    """A copy with aligned rows, and its bytes. That is faster than multiplying with narrow loads."""
+    """Plan a copy with aligned rows into the slot `scratch`, and return its operand, launch and bytes.
+
+    Copying is faster than multiplying with narrow loads.
+    """
     is_turned = x.ndim == 2 and x.stride(0) == 1 != x.stride(1)
-    *leading, width = (rows := x.T if is_turned else x).shape
+    rows = x.T if is_turned else x
+    *leading, width = rows.shape
     multiple = 64 if width >= LONG_ROW else 8  # whole cache lines, where they waste little
-    pitch, count = -(-width // multiple) * multiple, math.prod(leading)
+    pitch = -(-width // multiple) * multiple
+    count = math.prod(leading)
     steps = [pitch * math.prod(leading[axis + 1 :]) for axis in range(len(leading))]
     source = strides.array_of(slot, rows, rows.ndim)
     copy = strides.copy("matmul_copy", rows.shape, 2, Array(scratch, [*steps, 1], 0), source)
@@ -63,7 +72,7 @@ def _realigned(x: torch.Tensor, slot: int, scratch: int) -> tuple[Operand, Launc
 
 
 def _fits(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor | None) -> bool:
-    """`b` has K last."""
+    """Say whether the shapes fit together and suit the kernel. `b` has K last."""
     if a.ndim < 2 or a.shape[-1] != b.shape[1] or not (a.numel() and b.numel()):
         return False
     if bias is not None and (bias.shape != (len(b),) or not bias.is_contiguous()):
@@ -80,30 +89,49 @@ def plan(call: Call, tiling: Tiling | None = None) -> Answer:
     """
     operands, option, out, _ = call
     dtypes = {getattr(tensor, "dtype", None) for tensor in (*operands, operands[0] if out is None else out)}
-    a, b, bias = operands[0], operands[1], operands[2] if len(operands) > 2 else None
-    if len(dtypes) > 1 or a.dtype not in TYPES or b.ndim != 2 or not (sms := hopper_sms(a.get_device())):
+    a, b = operands[0], operands[1]
+    bias = operands[BIAS_SLOT] if len(operands) > BIAS_SLOT else None
+    if len(dtypes) > 1 or a.dtype not in TYPES or b.ndim != 2:
         return None
-    if not _fits(a, b := b if option == LINEAR else b.T, bias, out):
+    sms = hopper_sms(a.get_device())
+    if not sms:
+        return None
+    if option != LINEAR:
+        b = b.T  # from here on, both have K last
+    if not _fits(a, b, bias, out):
         return None
 
-    result, launches, scratch, readable, slots = len(operands), [], list[int](), [], []
+    result_slot = len(operands)
+    launches: list[Launch] = []
+    scratch: list[int] = []
+    readable: list[Operand] = []
+    slots: list[int] = []  # of each operand, or of its aligned copy
     for slot, tensor in enumerate((a, b)):
         operand = as_operand(tensor)
-        slots.append(slot if operand else result + 1 + len(scratch))
-        if not operand:
-            operand, copy, size = _realigned(tensor, slot, slots[-1])
+        if operand:
+            slots.append(slot)
+        else:
+            copy_slot = result_slot + 1 + len(scratch)
+            operand, copy, size = _realigned(tensor, slot, copy_slot)
+            slots.append(copy_slot)
             launches.append(copy)
             scratch.append(size)
         readable.append(operand)
-    (left, right), (n, k), m = readable, b.shape, math.prod(a.shape[:-1])
+
+    left, right = readable
+    m = math.prod(a.shape[:-1])
+    n, k = b.shape
     form = Form.of(torch.empty(*a.shape[:-1], n, dtype=a.dtype, device="meta") if out is None else out)
-    steps = (n, 1) if out is None else out.stride()
+    out_strides = (n, 1) if out is None else out.stride()
     is_aligned = n % 8 == 0 and (out is None or out.data_ptr() % 16 == 0)
-    rows, pitches = as_rows((m, n), steps) if is_aligned else None, (left.matrix.pitch, right.matrix.pitch)
-    tiling = tiling or _tiling(costs.Product(m, n, k, *pitches, left.along_k, bool(rows)), sms)
-    product = HalfProduct((m, n, k), (left, right), rows, a.dtype, tiling, sms, biased=bias is not None)
-    launches += product.launches(Slots(slots[0], slots[1], 2, result, result + 1 + len(scratch)), steps)
-    return Plan(a.device, form, launches, scratch + product.scratch)
+    out_rows = as_rows((m, n), out_strides) if is_aligned else None
+    if tiling is None:
+        pitches = (left.matrix.pitch, right.matrix.pitch)
+        tiling = _tiling(costs.Matmul(m, n, k, *pitches, left.along_k, bool(out_rows)), sms)
+    matmul = HalfMatmul((m, n, k), (left, right), out_rows, a.dtype, tiling, sms, biased=bias is not None)
+    partials_slot = result_slot + 1 + len(scratch)
+    launches += matmul.launches(Slots(slots[0], slots[1], BIAS_SLOT, result_slot, partials_slot), out_strides)
+    return Plan(a.device, form, launches, scratch + matmul.scratch)
 
 
-PRODUCT = Operation(plan, gradient="product")
+MATMUL = Operation(plan, gradient="matmul")

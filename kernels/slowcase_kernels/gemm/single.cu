@@ -7,15 +7,15 @@ struct Arguments {
     Problem problem;
     float* out;
     u64 row_stride, column_stride;
-    const int *in_row, *in_column;  // the bits of the largest magnitude in each of A's and of B's
+    const int *in_row, *in_column;  // the bits of the largest magnitude in each row of A, and each column of B
     const int* risks;               // A's and B's
     int risk_limit;                 // past which another kernel does the work
 };
 
-// Its row was scaled by two to the power of minus this.
+// Returns the power of two that undoes the scaling of a row with this largest magnitude.
 DEVICE int exponent(int largest) { return max(largest >> 23, 14) - 141; }
 
-// In two steps, since the power itself may be out of range.
+// Scales in two steps, since the power itself may be out of range.
 DEVICE float times_power_of_two(float value, int power) {
     const int half = max(power >> 1, -126), rest = max(power - half, -126);
     return value * __int_as_float(127 + half << 23) * __int_as_float(127 + rest << 23);

@@ -9,18 +9,20 @@ from slowcase_kernels.common import compiler
 
 TAPER = 3  # a panel takes a third of what is left, so that little remains to do after the last
 LEAST_PANEL_BYTES = 8 << 20  # a smaller one crosses the link faster than the host can queue its work
-LEAST_ROWS, LEAST_COLUMNS = 256, 1024  # fewer columns cross the link in pieces too short to fill it
-Block = Callable[[slice, slice, torch.Tensor], object]  # writes those rows and columns of a product
+LEAST_ROWS = 256
+LEAST_COLUMNS = 1024  # fewer columns cross the link in pieces too short to fill it
+MAX_PITCH = 2**28  # elements
+Block = Callable[[slice, slice, torch.Tensor], object]  # writes those rows and columns of a matmul's result
 
 
 def can_copy(matrix: torch.Tensor) -> bool:
-    """Whether blocks of it can cross the link as they are."""
+    """Say whether blocks of a matrix can cross the link as they are."""
     lines = matrix if matrix.stride(1) == 1 else matrix.T
-    return lines.stride(1) == 1 and lines.shape[1] <= lines.stride(0) < 2**28 and matrix.is_pinned()
+    return lines.stride(1) == 1 and lines.shape[1] <= lines.stride(0) < MAX_PITCH and matrix.is_pinned()
 
 
 def suits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Pinned, and small enough that the operands, their parts and the result fit on the GPU."""
+    """Say whether both are pinned, and the operands, their parts and the result fit on the GPU."""
     if not (a.numel() and b.numel() and torch.cuda.is_initialized() and can_copy(a) and can_copy(b)):
         return False
     needed = 2 * (a.nbytes + b.nbytes) + len(a) * b.shape[1] * a.itemsize
@@ -28,7 +30,9 @@ def suits(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _panels(count: int, depth_bytes: int, least: int) -> Iterator[slice]:
-    least, start = max(least, LEAST_PANEL_BYTES // depth_bytes), 0
+    """Cut `count` rows or columns into panels that get smaller, down to `least` of them."""
+    least = max(least, LEAST_PANEL_BYTES // depth_bytes)
+    start = 0
     while left := count - start:
         size = -(-max(least, left // TAPER) // LEAST_ROWS) * LEAST_ROWS
         stop = count if left - size < least else start + size
@@ -37,7 +41,7 @@ def _panels(count: int, depth_bytes: int, least: int) -> Iterator[slice]:
 
 
 def schedule(m: int, n: int, depth_bytes: int) -> Iterator[tuple[str, slice, slice]]:
-    """Which operand's panel comes next, and the block of the result that it completes.
+    """Yield which operand's panel comes next, and the block of the result that it completes.
 
     Columns of B and rows of A take turns, so the finished corner of the result grows from the start.
     """
@@ -53,16 +57,18 @@ def schedule(m: int, n: int, depth_bytes: int) -> Iterator[tuple[str, slice, sli
 
 
 def _copy(to: torch.Tensor, source: torch.Tensor, stream: torch.cuda.Stream) -> None:
-    """torch would gather a block of columns on the host first."""
+    """Queue a strided copy across the link. torch would gather a block of columns on the host first."""
     if not to.stride(1) == source.stride(1) == 1:
         to, source = to.T, source.T
-    ends = (number for t in (to, source) for number in (t.data_ptr(), t.stride(0) * t.itemsize))
+    target = (to.data_ptr(), to.stride(0) * to.itemsize)
+    origin = (source.data_ptr(), source.stride(0) * source.itemsize)
     size = (to.shape[1] * to.itemsize, len(to))
     runtime = compiler.cupy().cuda.runtime
-    runtime.memcpy2DAsync(*ends, *size, runtime.memcpyDefault, stream.cuda_stream)
+    runtime.memcpy2DAsync(*target, *origin, *size, runtime.memcpyDefault, stream.cuda_stream)
 
 
 def _on_gpu_like(matrix: torch.Tensor) -> torch.Tensor:
+    """Allocate a dense matrix on the GPU that is contiguous along the same axis."""
     strides = (matrix.shape[1], 1) if matrix.stride(1) == 1 else (1, len(matrix))
     return torch.empty_strided(matrix.shape, strides, dtype=matrix.dtype, device="cuda")
 
@@ -73,16 +79,22 @@ def multiply(
     out: torch.Tensor,
     in_blocks: Callable[[torch.Tensor, torch.Tensor], Block],
 ) -> None:
-    """On the current device. It waits, since the host may read the result at once."""
+    """Multiply into `out` on the current device, and wait, since the host may read the result at once."""
     left, right, result = map(_on_gpu_like, (a, b, out))
-    compute, upload, download = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()
+    compute = torch.cuda.current_stream()
+    upload = torch.cuda.Stream()
+    download = torch.cuda.Stream()
     upload.wait_stream(compute)
     block = in_blocks(left, right)
-    steps, arrivals = list(schedule(len(a), b.shape[1], a.shape[1] * a.itemsize)), []
+    steps = list(schedule(len(a), b.shape[1], a.shape[1] * a.itemsize))
+    arrivals = []
     try:
         # begin: stage
         for operand, rows, columns in steps:
-            _copy(*(left[rows], a[rows]) if operand == "A" else (right[:, columns], b[:, columns]), upload)
+            if operand == "A":
+                _copy(left[rows], a[rows], upload)
+            else:
+                _copy(right[:, columns], b[:, columns], upload)
             arrivals.append(upload.record_event())
         for (_, rows, columns), arrival in zip(steps[1:], arrivals[1:], strict=True):
             compute.wait_event(arrival)

@@ -1,4 +1,4 @@
-"""The Triton products. Importing this imports Triton."""
+"""The Triton matmuls. Importing this imports Triton."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,10 @@ import triton.language as tl
 def _origin(
     tile: tl.tensor, m: tl.tensor, n: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles go down a band of BAND rows before they go across, so that running ones share cache lines."""
+    """Return a tile's place, down and across.
+
+    Tiles go down a band of BAND rows before they go across, so that running ones share cache lines.
+    """
     in_band = BAND * tl.cdiv(n, COLUMNS)
     top = tile // in_band * BAND
     height = tl.minimum(tl.cdiv(m, ROWS) - top, BAND)
@@ -19,6 +22,7 @@ def _origin(
 def _block(
     base: tl.tensor, rows: tl.tensor, columns: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor
 ) -> tl.tensor:
+    """Return the pointers to these rows and columns of a matrix."""
     return base + rows[:, None] * row_stride + columns[None, :] * column_stride
 
 
@@ -37,7 +41,10 @@ def by_pointers(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, EXTRA: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr,
     RAGGED: tl.constexpr, SUM: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program for each tile of ROWS by COLUMNS + EXTRA. Given `risks`, only if they pass the limit."""
+    """Multiply, with a program for each tile of ROWS by COLUMNS + EXTRA.
+
+    Given `risks`, it does so only if they pass the limit.
+    """
     if risks is not None:  # noqa: SIM102 (the first test is the compiler's)
         if tl.load(risks) + tl.load(risks + 1) <= risk_limit:
             return
@@ -73,9 +80,9 @@ def by_descriptors(
     n: tl.tensor, k: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, EXTRA: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program for each SM, which takes tile after tile and moves them by bulk copy."""
+    """Multiply, with a program for each SM, which takes tile after tile and moves them by bulk copy."""
     tiles = tl.cdiv(m, ROWS) * tl.cdiv(n, COLUMNS + EXTRA)
-    # Flattened, a loop with two products makes ptxas wait after every matrix instruction.
+    # Flattened, a loop with two matmuls makes ptxas wait after every matrix instruction.
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=EXTRA == 0):
         down, across = _origin(tile, m, n, ROWS, COLUMNS + EXTRA, BAND)
         row, column = down * ROWS, across * (COLUMNS + EXTRA)
@@ -94,6 +101,7 @@ def by_descriptors(
 
 @triton.jit
 def clear(counters: tl.tensor, COUNT: tl.constexpr) -> None:
+    """Set COUNT counters to zero in each program."""
     tl.store(counters + tl.program_id(0) * COUNT + tl.arange(0, COUNT), 0)
 
 
@@ -102,6 +110,7 @@ def _strip(
     x: tl.tensor, count: tl.tensor, depth: tl.tensor, x_row: tl.tensor, x_k: tl.tensor,
     number: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Load the strip of ROWS by DEPTH with this number, and return its rows, its ks and its values."""
     strips = tl.cdiv(depth, DEPTH)
     rows = (number // strips).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     ks = (number % strips).to(tl.int64) * DEPTH + tl.arange(0, DEPTH)
@@ -113,7 +122,7 @@ def find_largest(
     x: tl.tensor, largest: tl.tensor, count: tl.tensor, depth: tl.tensor, x_row: tl.tensor, x_k: tl.tensor,
     ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The bits of each row's largest magnitude. As whole numbers they order alike, with NaN on top."""
+    """Find the bits of each row's largest magnitude. As whole numbers they order alike, with NaN on top."""
     rows, _, values = _strip(x, count, depth, x_row, x_k, tl.program_id(0), ROWS, DEPTH)
     bits = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
     tl.atomic_max(largest + rows, bits, rows < count, sem="relaxed")

@@ -11,6 +11,8 @@ from slowcase_kernels.common.runtime import Kernel
 
 
 class Pointer(NamedTuple):
+    """A kernel's argument that points into a slot."""
+
     slot: int
     element: str  # Triton's name for its type
     shift: int = 0  # in bytes
@@ -26,21 +28,26 @@ class Variable(NamedTuple):
 
 @dataclass(eq=False)
 class Compiled(Kernel):
+    """A kernel whose binary Triton has built."""
+
     cubin: bytes = field(default=b"", repr=False)
 
     def binary(self, arch: str) -> bytes:
+        """Return Triton's cubin, which is for Hopper whatever `arch` is."""
         return self.cubin
 
 
 @cache
 def _compiled(name: str, known: tuple[tuple[str, Any], ...]) -> Kernel:
+    """Compile a kernel of triton_kernels.py. `known` has its Variables, its constants and its options."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     from slowcase_kernels.gemm import triton_kernels
 
-    function, options = getattr(triton_kernels, name), dict(known)
+    function = getattr(triton_kernels, name)
+    options = dict(known)
     arguments = {key: options.pop(key) for key in function.arg_names}
     constants = {key: value for key, value in arguments.items() if not isinstance(value, Variable)}
     signature = {key: "constexpr" if key in constants else value.type for key, value in arguments.items()}
@@ -53,20 +60,24 @@ def _compiled(name: str, known: tuple[tuple[str, Any], ...]) -> Kernel:
         ASTSource(function, signature, constants, hints), GPUTarget("cuda", 90, 32), options
     )
     parameters = len(set(re.findall(rf"\b{name}_param_\d+", built.asm["ptx"])))
-    threads, shared_bytes = 32 * built.metadata.num_warps, built.metadata.shared
+    threads = 32 * built.metadata.num_warps
+    shared_bytes = built.metadata.shared
     return Compiled(
         "gemm/triton_kernels.py", name, threads, "", shared_bytes, parameters=parameters, cubin=built.kernel
     )
 
 
 def launch(name: str, blocks: int, arguments: dict[str, Pointer | int], **constants: Any) -> Launch:
-    """`arguments` are in the kernel's order. `constants` may hold options, such as num_warps."""
+    """Plan a launch of the Triton kernel with this name.
+
+    `arguments` are in the kernel's order. `constants` may hold options, such as num_warps.
+    """
     parts: list[Part] = []
     for key, value in arguments.items():
         if isinstance(value, Pointer):
             constants[key] = Variable(f"*{value.element}", (value.offset + value.shift) % 16 == 0)
             parts.append(Addresses([value.slot], value.shift))
-        elif value == 1:
+        elif value == 1:  # which Triton's own launch makes a constant
             constants[key] = 1
         else:
             constants[key] = Variable("i32" if value < 2**31 else "i64", value % 16 == 0)

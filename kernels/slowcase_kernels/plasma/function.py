@@ -17,7 +17,7 @@ BYTES_PER_PAIR = 32  # an ion's and an electron's position and velocity
 
 @dataclass(frozen=True, eq=False)
 class Sheath:
-    """The profiles have a value for each node, after the last step."""
+    """The result of a simulation. Its arrays but `dphi` have a value for each node, after the last step."""
 
     dphi: Array  # the largest |potential| in volts, at steps 25, 50, ...
     ions: int  # that have not reached a wall
@@ -46,15 +46,17 @@ def sheath(
     """Simulate a plasma between two grounded, absorbing walls, by particle-in-cell in one dimension.
 
     Args:
-        particles: Of each species.
-        cells: Between the walls, at most 2048.
-        steps: Of `dt` seconds each.
-        length: Between the walls, in metres.
-        density: Of each species at the start, per cubic metre.
-        electron_temperature: In electronvolts, like `ion_temperature`.
-        ion_mass: In atomic mass units.
-        seed: The same seed gives the same bits.
-        device: By default the current GPU, or else the CPU.
+        particles: The number of particles of each species.
+        cells: The number of cells between the walls, at most 2048.
+        steps: The number of time steps.
+        dt: The length of a step, in seconds.
+        length: The distance between the walls, in metres.
+        density: Each species' particles per cubic metre at the start.
+        electron_temperature: The electrons' temperature, in electronvolts.
+        ion_temperature: The ions' temperature, in electronvolts.
+        ion_mass: An ion's mass, in atomic mass units.
+        seed: The seed of the particles' speeds. The same seed gives the same bits.
+        device: Where to run: by default the current GPU, or else the CPU.
     """
     plasma = Plasma(
         particles, cells, dt, length, density, electron_temperature, ion_temperature, ion_mass, seed
@@ -68,14 +70,18 @@ def sheath(
 
 
 def _checked_device(device: str | torch.device | None, particles: int) -> torch.device:
-    where = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    """Return the device to run on. Raise ValueError if it is missing, or has too little memory."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    where = torch.device(device)
     if where.type == "cpu":
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     elif where.type == "cuda" and (where.index or 0) < torch.cuda.device_count():
         memory = torch.cuda.get_device_properties(where).total_memory
     else:
         raise ValueError(f"sheath: device must be 'cpu' or a GPU that torch sees, not '{where}'.")
-    if (needed := BYTES_PER_PAIR * particles) > memory:
+    needed = BYTES_PER_PAIR * particles
+    if needed > memory:
         raise ValueError(
             f"sheath: {particles:,} particles of each species need {needed / 2**30:.0f} GiB of memory, "
             f"and {where} has {memory / 2**30:.0f}."
@@ -84,9 +90,11 @@ def _checked_device(device: str | torch.device | None, particles: int) -> torch.
 
 
 def observe(simulation: Reference | simulations.OnGpu, steps: int) -> Sheath:
+    """Run a simulation for so many steps, with a progress bar, and return its result in physical units."""
     from tqdm import tqdm
 
-    plasma, dphi = simulation.plasma, [np.empty(0)]
+    plasma = simulation.plasma
+    dphi = [np.empty(0)]
     # Only on a terminal: JupyterLab would paint it red.
     with tqdm(desc="sheath", total=steps, unit="step", delay=2, leave=False, disable=None) as progress:
         for start in range(0, steps, simulation.stride):

@@ -14,7 +14,7 @@ struct alignas(16) Grid {
     u32 weights[CELLS + 3][COPIES];
 };
 
-// x in fixed point. A particle that has left flies on for ever, and maps to a spare cell with no field.
+// Returns x in fixed point. A particle that has left flies on for ever, and maps to a spare cell with no field.
 DEVICE u32 place(double x) {
     const bool inside = (u32)__double2hiint(x) < (u32)__double2hiint(CELLS);  // as 0 <= x < CELLS
     return inside ? __double2loint(x + 0x1.8p36) : LOST;                       // that sum's last bit is 1 / ONE
@@ -53,6 +53,7 @@ DEVICE u32 collect(Grid& grid, int node, u32 start) {
     return sum;
 }
 
+// Works out each cell's kick as a line in x, from `field(node)`.
 template <class Field> DEVICE void draw_lines(Grid& grid, double kick, Field field) {
 #pragma unroll 1
     for (int index = threadIdx.x; index < (CELLS + 2) * LINE_COPIES; index += THREADS) {
@@ -63,7 +64,7 @@ template <class Field> DEVICE void draw_lines(Grid& grid, double kick, Field fie
     }
 }
 
-// In one dimension the field is the charge to the left, less its mean between the walls.
+// The direct solver. In one dimension the field is the charge to the left, less its mean between the walls.
 struct Poisson {
     i64 sums[NODES];  // each node's charge, until `solve` sums them
     double mean;

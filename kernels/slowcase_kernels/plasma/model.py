@@ -13,16 +13,23 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 
-EPSILON_0, CHARGE = 8.85418782e-12, 1.602176565e-19
-ELECTRON_MASS, ATOMIC_MASS = 9.10938215e-31, 1.660538921e-27
+EPSILON_0 = 8.85418782e-12
+CHARGE = 1.602176565e-19
+ELECTRON_MASS = 9.10938215e-31
+ATOMIC_MASS = 1.660538921e-27
 JOULES_PER_EV = 1.38065e-23 * 11604.52
 REPORT_EVERY = 25  # steps
 # grid.cuh sums particles x cells x 2^16 in 63 bits, and keeps the cells in shared memory.
-MAX_PARTICLES, MAX_CELLS = 2**32, 2048
+MAX_PARTICLES = 2**32
+MAX_CELLS = 2048
+# Inside these bounds no derived constant overflows.
+LEAST_QUANTITY = 1e-35
+MOST_QUANTITY = 1e35
+ADVISED_PHASE = 0.2  # radians of the plasma oscillation in one step
 
 
 def whole_number(name: str, value: object, least: int, most: float) -> int:
-    """Floats such as 1e6 count as whole numbers."""
+    """Check that an argument is a whole number in range, and return it. Floats such as 1e6 count."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"sheath: {name} must be a whole number, not {value!r}.")
     number: float = value  # type: ignore[assignment]
@@ -32,11 +39,11 @@ def whole_number(name: str, value: object, least: int, most: float) -> int:
 
 
 def _quantity(name: str, value: object, may_be_zero: bool) -> float:
+    """Check that an argument is a physical quantity in range, and return it."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"sheath: {name} must be a number, not {value!r}.")
     number: float = value  # type: ignore[assignment]
-    # Inside these bounds no derived constant overflows.
-    if not (1e-35 <= number <= 1e35 or (may_be_zero and number == 0)):
+    if not (LEAST_QUANTITY <= number <= MOST_QUANTITY or (may_be_zero and number == 0)):
         allowed = "zero or positive" if may_be_zero else "positive"
         raise ValueError(f"sheath: {name} must be {allowed}, between 1e-35 and 1e35, not {value}.")
     return float(number)
@@ -44,7 +51,7 @@ def _quantity(name: str, value: object, may_be_zero: bool) -> float:
 
 @dataclass
 class Plasma:
-    """`sheath` documents the fields. The defaults are the report's."""
+    """A simulation's parameters, which `sheath` documents. The defaults are the report's."""
 
     particles: int = 500_000
     cells: int = 100
@@ -65,10 +72,12 @@ class Plasma:
 
     @property
     def spacing(self) -> float:
+        """The size of a cell, in metres."""
         return self.length / self.cells
 
     @property
     def masses(self) -> Array:
+        """The mass of each species' particles, in kilograms."""
         return np.array([self.ion_mass * ATOMIC_MASS, ELECTRON_MASS])
 
     @property
@@ -78,10 +87,12 @@ class Plasma:
 
     @property
     def debye_length(self) -> float:
+        """The electrons' Debye length, in metres."""
         return math.sqrt(EPSILON_0 * JOULES_PER_EV * self.electron_temperature / self.density) / CHARGE
 
     @property
     def thermal_speeds(self) -> Array:
+        """Each species' thermal speed, in cells a step."""
         energies = JOULES_PER_EV * np.array([self.ion_temperature, self.electron_temperature])
         return np.asarray(np.sqrt(energies / self.masses) * (self.dt / self.spacing))
 
@@ -102,16 +113,20 @@ class Plasma:
 
     @property
     def random_key(self) -> int:
+        """The 64-bit key that the seed gives the generator."""
         return int(np.random.SeedSequence(self.seed).generate_state(1, np.uint64)[0])
 
     def warn_if_unstable(self, stacklevel: int) -> None:
+        """Warn if the time step or the cells are too large for the plasma."""
         problems = []
-        if (phase := self.frequency * self.dt) > 1:
+        phase = self.frequency * self.dt
+        speed = self.thermal_speeds.max()
+        if phase > 1:
             problems.append(
                 f"the time step is {phase:.3g} radians of the plasma oscillation, which is inaccurate "
-                f"past 1 and unstable past 2: use a dt under {0.2 / self.frequency:.2g}"
+                f"past 1 and unstable past 2: use a dt under {ADVISED_PHASE / self.frequency:.2g}"
             )
-        elif (speed := self.thermal_speeds.max()) > 1:
+        elif speed > 1:
             problems.append(
                 f"a thermal particle crosses {speed:.3g} cells in one time step, which heats the plasma: "
                 f"use a dt under {self.dt / speed:.2g}, or fewer cells"
@@ -126,7 +141,7 @@ class Plasma:
 
 
 def potential(charge: Array) -> Array:
-    """Poisson's equation between grounded walls, along the last axis, in units of `Plasma.volts`."""
+    """Solve Poisson's equation between grounded walls, along the last axis, in units of `Plasma.volts`."""
     slopes = -np.cumsum(charge[..., :-1], axis=-1)
     slopes -= slopes.mean(axis=-1, keepdims=True)  # so that the far wall comes out at zero too
     solved = np.zeros_like(charge)
@@ -135,4 +150,5 @@ def potential(charge: Array) -> Array:
 
 
 def field(solved: Array) -> Array:
+    """Return the electric field at each node, from the potential."""
     return -np.asarray(np.gradient(solved))  # central inside, one-sided at the walls

@@ -2,7 +2,7 @@
 
 #include "common/types.cuh"
 
-// Among a block's first 32 threads.
+// Returns the value of the lane `distance` below, among a block's first 32 threads.
 DEVICE i64 from_lower_lane(i64 value, int distance) {
 #if defined(__HIP__) || defined(__HIPCC_RTC__)
     return __shfl_up(value, distance);

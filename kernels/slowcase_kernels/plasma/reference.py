@@ -9,7 +9,7 @@ BATCH = 1 << 15  # particles at a time, which keeps NumPy's temporaries in the c
 
 
 def _splitmix(key: int, counters: np.ndarray) -> np.ndarray:
-    """Steele, Lea and Flood's generator, which a GPU thread can enter at any point."""
+    """Return bits from Steele, Lea and Flood's generator, which a GPU thread can enter at any point."""
     bits = counters * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
@@ -17,8 +17,12 @@ def _splitmix(key: int, counters: np.ndarray) -> np.ndarray:
 
 
 def load(plasma: Plasma) -> Array:
-    """Indexed by species, position or velocity, and particle. The same bits as load.cu."""
-    count, key = plasma.particles, plasma.random_key
+    """Return the particles at the start, with the same bits as load.cu.
+
+    They are indexed by species, position or velocity, and particle.
+    """
+    count = plasma.particles
+    key = plasma.random_key
     particles = np.empty((2, 2, count))
     for start in range(0, count, BATCH):
         stop = min(start + BATCH, count)
@@ -30,7 +34,10 @@ def load(plasma: Plasma) -> Array:
 
 
 class Reference:
-    """A particle that leaves is dropped. Both species start in the same places, so with no field."""
+    """The simulation on a CPU.
+
+    A particle that leaves is dropped. Both species start in the same places, so with no field.
+    """
 
     name = "numpy"
     stride = REPORT_EVERY
@@ -41,7 +48,7 @@ class Reference:
         self._species = [np.split(both, range(BATCH, both.shape[1], BATCH), axis=1) for both in loaded]
 
     def weights(self) -> Array:
-        """The particles of each species on each node, shared out by distance."""
+        """Return the particles of each species on each node, shared out by distance."""
         nodes = self.plasma.cells + 1
         weights = np.zeros((2, nodes))
         for total, batches in zip(weights, self._species, strict=True):
@@ -53,15 +60,18 @@ class Reference:
         return weights
 
     def _step(self) -> Array:
+        """Advance by one step, and return the charge on each node as it began."""
         ions, electrons = self.weights()
         field = model.field(model.potential(ions - electrons))
         for kick, batches in zip(self.plasma.kicks, self._species, strict=True):
-            left, slope = kick * field, np.diff(kick * field)
+            left = kick * field
+            slope = np.diff(left)
             for index, (x, v) in enumerate(batches):
                 cell = x.astype(np.intp)
                 v += left[cell] + slope[cell] * (x - cell)
                 x += v
-                if not (inside := (x >= 0) & (x < self.plasma.cells)).all():
+                inside = (x >= 0) & (x < self.plasma.cells)
+                if not inside.all():
                     batches[index] = batches[index].compress(inside, axis=1)
         return np.asarray(ions - electrons)
 

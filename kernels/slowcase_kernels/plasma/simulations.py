@@ -11,16 +11,17 @@ from slowcase_kernels.plasma import kernels
 from slowcase_kernels.plasma.model import REPORT_EVERY, Array, Plasma
 
 PARTICLE_STEPS = 1 << 35  # in one `run`, which Ctrl-C cannot interrupt
-MAX_STRIDE = 10_000
+MAX_STRIDE = 10_000  # steps in one `run`
 
 
 class OnGpu:
-    """On the current device. It has the methods of reference.Reference."""
+    """A simulation on the current device. It has the methods of reference.Reference."""
 
     name: str
 
     def __init__(self, plasma: Plasma, particles: Array | None = None) -> None:
-        self.plasma, self.device = plasma, torch.cuda.current_device()
+        self.plasma = plasma
+        self.device = torch.cuda.current_device()
         self.sms = torch.cuda.get_device_properties(self.device).multi_processor_count
         self.stride = min(MAX_STRIDE, REPORT_EVERY * -(-PARTICLE_STEPS // (plasma.particles * REPORT_EVERY)))
         padded = -(-plasma.particles // kernels.PADDING) * kernels.PADDING
@@ -41,7 +42,9 @@ class OnGpu:
         return torch.zeros(2, self.plasma.cells + 1, dtype=dtype, device=self.device)
 
     def _stream(self, name: str, weights: torch.Tensor, backwards: bool = False) -> None:
-        stretch, cells = sticky_stretch(self.device) or 0, self.plasma.cells
+        """Pass once over the particles, with the kernel of this name from `kernels.stream`."""
+        stretch = sticky_stretch(self.device) or 0
+        cells = self.plasma.cells
         sticky = "push" in name and 0 < STICKY_FROM * stretch <= self.particles.nbytes
         short = sticky and cells <= kernels.SHORT_UP_TO_CELLS
         blocks, rounds = kernels.streaming_share(self.plasma.particles, self.sms, short)
@@ -52,15 +55,17 @@ class OnGpu:
         kernels.stream(cells, name, sticky).launch(self.device, blocks, arguments)
 
     def _solve(self, weights: torch.Tensor) -> None:
+        """Find the field and the charge from the weights, and clear those."""
         kernel = kernels.solve(self.plasma.cells, "float" if weights.is_floating_point() else "u64")
         pointers = (tensor.data_ptr() for tensor in (weights, self._field, self._charge))
         kernel.launch(self.device, 1, struct.pack("3Q", *pointers))
 
     def _advance(self, steps: int) -> None:
-        """At most 25 steps. The last one's charge is left in `_charge`."""
+        """Advance by at most 25 steps, and leave the last one's charge in `_charge`."""
         raise NotImplementedError
 
     def run(self, steps: int) -> Array:
+        """Advance, and return the charge on each node as every 25th of these steps saw it."""
         charges = self._empty(steps // REPORT_EVERY, self.plasma.cells + 1)
         for report in range(len(charges)):
             self._advance(REPORT_EVERY)
@@ -69,12 +74,14 @@ class OnGpu:
         return charges.cpu().numpy()
 
     def weights(self) -> Array:
-        self._stream("deposit", weights := self._no_weights())
+        """Return the particles of each species on each node, shared out by distance."""
+        weights = self._no_weights()
+        self._stream("deposit", weights)
         return (weights.cpu().double() / kernels.ONE).numpy()
 
 
 class Streaming(OnGpu):
-    """One pass over the particles in a step, and one launch in 25 steps."""
+    """A simulation that makes one pass over the particles in a step, and one launch in 25 steps."""
 
     name = "streaming"
 
@@ -90,6 +97,7 @@ class Streaming(OnGpu):
 
     @cached_property
     def _replay(self) -> Callable[[], None]:
+        """A function that runs 25 steps as one CUDA graph."""
         graph = torch.cuda.CUDAGraph()
         # Not torch.cuda.graph, which collects garbage and empties the allocator's cache first.
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -108,10 +116,14 @@ class Streaming(OnGpu):
 
 
 class Resident(OnGpu):
+    """A simulation that keeps the particles in registers, and runs all its steps in one kernel."""
+
     name = "resident"
 
     def run(self, steps: int) -> Array:
-        if not (share := _resident_share(self.plasma)):
+        """Advance in one launch, and return the charge on each node as every 25th step saw it."""
+        share = _resident_share(self.plasma)
+        if not share:
             raise NotImplementedError("it needs an NVIDIA GPU on whose chip the particles fit")
         nodes = self.plasma.cells + 1
         totals = torch.zeros(2 * nodes * kernels.SPACING, dtype=torch.int64, device=self.device)
@@ -123,12 +135,15 @@ class Resident(OnGpu):
 
 
 def _resident_share(plasma: Plasma) -> kernels.Share | None:
+    """Return how the particles would lie on this GPU's chip, or None if they cannot."""
     card = torch.cuda.get_device_properties()
-    if ROCM or not (share := kernels.resident_share(plasma.particles, card.multi_processor_count)):
+    share = None if ROCM else kernels.resident_share(plasma.particles, card.multi_processor_count)
+    if not share:
         return None
     needed = kernels.resident(plasma.cells, share.each).shared_bytes
     return share if needed <= card.shared_memory_per_block_optin else None  # type: ignore[attr-defined]
 
 
 def best_for(plasma: Plasma) -> type[OnGpu]:
+    """Return the faster simulation that can run this plasma on the current GPU."""
     return Resident if _resident_share(plasma) else Streaming

@@ -10,7 +10,7 @@ template <class T> DEVICE T relu(T x) { return larger(x, T(0)); }
 template <class T> DEVICE T square(T x) { return x * x; }
 template <class T> DEVICE T cube(T x) { return x * x * x; }
 
-// From the result's gradient, and the operand x or the result y.
+// These return an operand's gradient, from the result's gradient g, and the operand x or the result y.
 template <class T> DEVICE T tanh_backward(T g, T y) { return g * (1 - y * y); }
 template <class T> DEVICE T sigmoid_backward(T g, T y) { return g * (1 - y) * y; }
 template <class T> DEVICE T relu_backward(T g, T x) { return x <= 0 ? 0 : g; }

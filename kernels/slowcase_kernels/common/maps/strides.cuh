@@ -20,14 +20,15 @@ enum Mode {
 
 struct Arguments {
     u64 width;           // of the innermost axis
-    u64 extent;          // strided.cu: of all that it counts through. turned.cu: of the next axis
-    Divisor sizes[RANK]; // that an index is taken apart by
+    u64 extent;          // in strided.cu, all the elements that it counts through; in turned.cu, the next axis's size
+    Divisor sizes[RANK]; // by which an index is taken apart
     u64 out_strides[RANK];
     INPUTS(STRIDES)
     Out* out;
     INPUTS(POINTER) SCALARS(SCALAR)
 };
 
+// An element's index along each axis.
 struct Place {
     Index at[RANK];
 
@@ -69,7 +70,7 @@ template <Mode MODE, class T> struct Loaded {
     typename Unit<sizeof(Pack<T>)>::Type whole;
     T items[MODE == GATHERED ? ITEMS : 1];
 
-    // Only the first `inside` elements exist, which are all of them if it is PACKED.
+    // Loads a pack, of which only the first `inside` elements exist. If it is PACKED, all of them do.
     DEVICE void load(const T* first, Index stride, Index inside = ITEMS) {
         if (MODE == PACKED) whole = load_unit<decltype(whole)>((const u8*)first);
 #pragma unroll

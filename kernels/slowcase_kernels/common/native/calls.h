@@ -3,13 +3,13 @@
 constexpr size_t MOST_PLANS = 4096;
 constexpr c10::DispatchKey KEY = std::string_view(C10_STRINGIZE(BACKEND)) == "cuda" ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
 
-// Dense memory of our backend, with no wrapper and no pending negation.
+// Says whether the tensor is dense memory of our backend, with no wrapper and no pending negation.
 bool is_plain(const at::Tensor& tensor) {
     const c10::DispatchKeySet harmless = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
     return (tensor.key_set() - harmless).highestPriorityTypeId() == KEY && tensor.has_storage();
 }
 
-// All that a plan may depend on. False for operands that cannot have one.
+// Writes all that a plan may depend on into `key`. Returns false for operands that cannot have a plan.
 bool describe(std::string& key, const Operands& operands, int64_t option, const at::Tensor* out) {
     const auto add = [&](at::IntArrayRef numbers) { key.append((const char*)numbers.data(), 8 * numbers.size()); };
     std::optional<c10::Device> device;
@@ -30,6 +30,7 @@ bool describe(std::string& key, const Operands& operands, int64_t option, const 
     return true;
 }
 
+// Returns the address of a tensor's first byte, and the one after its last.
 std::pair<const char*, const char*> span(const at::Tensor& tensor) {
     int64_t last = 0;
     for (int axis = 0; axis < tensor.dim(); axis++) last += (tensor.size(axis) - 1) * tensor.stride(axis);
@@ -37,7 +38,7 @@ std::pair<const char*, const char*> span(const at::Tensor& tensor) {
     return {start, tensor.numel() ? start + (last + 1) * tensor.itemsize() : start};
 }
 
-// By their spans alone: views that only interleave are Python's to judge.
+// Says whether `out` is safe to write, by spans alone: views that only interleave are Python's to judge.
 bool is_apart(const at::Tensor& out, const Operands& operands, bool in_place) {
     const auto [start, end] = span(out);
     return std::ranges::all_of(operands, [&, start = start, end = end](const Operand& operand) {
@@ -76,20 +77,22 @@ class Patience {
     }
 };
 
+// The plans of one operation, by the key that `describe` writes.
 class Plans {
    public:
-    using Found = std::shared_ptr<const Plan>;  // null for a call that is torch's
+    using MaybePlan = std::shared_ptr<const Plan>;  // null for a call that is torch's
 
     explicit Plans(py::object planner) : planner(std::move(planner)) {}
 
-    std::optional<Found> find(const std::string& key) {
+    // Returns nothing for a kind that is new.
+    std::optional<MaybePlan> find(const std::string& key) {
         const std::lock_guard lock(mutex);
-        const auto found = known.find(key);
-        return found == known.end() ? std::nullopt : std::optional(found->second);
+        const auto kept = known.find(key);
+        return kept == known.end() ? std::nullopt : std::optional(kept->second);
     }
 
-    // The key is a copy, since planning may call us again.
-    Found ask(std::string key, const Operands& operands, int64_t option, const at::Tensor* out, bool insist) {
+    // Asks Python for a plan, unless the call is put off. The key is a copy, since planning may call us again.
+    MaybePlan ask(std::string key, const Operands& operands, int64_t option, const at::Tensor* out, bool insist) {
         int64_t bytes = 0;
         for (const Operand& operand : operands) bytes += operand.tensor ? operand.tensor->nbytes() : 0;
         std::unique_lock lock(mutex);
@@ -107,22 +110,23 @@ class Plans {
             lock.lock();
             return patience.begin(bytes, calm_seconds, sightings), nullptr;
         }
-        const Found plan = answer.is_none() ? nullptr : read_plan(answer);
+        const MaybePlan plan = answer.is_none() ? nullptr : read_plan(answer);
         lock.lock();
         if (known.size() >= MOST_PLANS) known.clear();
         return known[key] = plan;
     }
 
-    Found get(const Operands& operands, int64_t option, const at::Tensor* out, bool insist) {
+    // Returns the call's plan, from those that are kept or else from Python.
+    MaybePlan get(const Operands& operands, int64_t option, const at::Tensor* out, bool insist) {
         thread_local std::string key;
         if (!describe(key, operands, option, out)) return nullptr;
-        const std::optional<Found> found = find(key);
-        return found ? *found : ask(key, operands, option, out, insist);
+        const std::optional<MaybePlan> kept = find(key);
+        return kept ? *kept : ask(key, operands, option, out, insist);
     }
 
    private:
     py::object planner;
     std::mutex mutex;
     Patience patience;
-    std::unordered_map<std::string, Found> known;
+    std::unordered_map<std::string, MaybePlan> known;
 };

@@ -32,7 +32,7 @@ namespace slowcase {
 #include "common/native/operation.h"
 #include "common/native/overrides.h"
 
-// False if it is neither a plain tensor nor a number that C++ can hold.
+// Appends a value to the operands. Returns false if it is neither a plain tensor nor a number that C++ can hold.
 bool read_operand(PyObject* value, Operands& operands) {
     int overflows = 0;
     if (THPVariable_CheckExact(value)) operands.push_back({&THPVariable_Unpack(value)});
@@ -43,6 +43,7 @@ bool read_operand(PyObject* value, Operands& operands) {
     return !overflows;
 }
 
+// Runs a call from Python's objects. The result is undefined for a call that is not to be ours.
 at::Tensor run(Operation& operation, PyObject* values, PyObject* option, PyObject* out, bool insist) {
     Operands operands;
     int overflows = 0;
@@ -62,7 +63,7 @@ at::Tensor run(Operation& operation, PyObject* values, PyObject* option, PyObjec
     return operation.run(operands, number, out == Py_None ? nullptr : &THPVariable_Unpack(out), insist);
 }
 
-// Without pybind11, whose dispatch is a tenth of a small call.
+// Python calls this without pybind11, whose dispatch is a tenth of a small call.
 PyObject* run_from_python(PyObject* capsule, PyObject* const* arguments, Py_ssize_t) {
     try {
         Operation& operation = *(Operation*)PyCapsule_GetPointer(capsule, nullptr);
@@ -75,11 +76,13 @@ PyObject* run_from_python(PyObject* capsule, PyObject* const* arguments, Py_ssiz
     return nullptr;
 }
 
+// Returns the function that takes the place of `Operation.run` in calls.py.
 py::object runner(py::object planner, std::string gradient, std::vector<Numbers> reads, py::object differentiate) {
     if (!expression_gradients && !differentiate.is_none()) expression_gradients = differentiate.release();
     static PyMethodDef method = {"run", (PyCFunction)run_from_python, METH_FASTCALL};
     const py::capsule owner(new Operation(planner, gradient, reads), [](void* operation) {
-        if (((Operation*)operation)->kind != Operation::PRODUCT) delete (Operation*)operation;  // whose backward passes use it
+        // A matmul's operation is kept for good, since its backward passes use it.
+        if (((Operation*)operation)->kind != Operation::MATMUL) delete (Operation*)operation;
     });
     return py::reinterpret_steal<py::object>(PyCFunction_New(&method, owner.ptr()));
 }
@@ -88,8 +91,8 @@ PYBIND11_MODULE(slowcase_launcher, module) {
     module.def("connect", [](std::array<uintptr_t, 6> functions) { driver = std::bit_cast<Driver>(functions); });
     module.def("runner", runner);
     module.def("install", install);
-    module.def("switch", [](bool is_on, bool takes_products, int64_t least_bytes) {
-        patch->is_on = is_on, patch->takes_products = takes_products, patch->least_bytes = least_bytes;
+    module.def("switch", [](bool is_on, bool takes_matmuls, int64_t least_bytes) {
+        patch->is_on = is_on, patch->takes_matmuls = takes_matmuls, patch->least_bytes = least_bytes;
     });
     module.def("taken", [] { return Numbers(std::begin(patch->taken), std::end(patch->taken)); });
 }

@@ -5,19 +5,19 @@ using torch::autograd::variable_list;
 
 struct Operation {
     Plans plans;
-    enum { UNTRACKED, CAT, PRODUCT, TRANSFORM } kind;
+    enum { UNTRACKED, CAT, MATMUL, TRANSFORM } kind;
     c10::IValue name_and_slots;  // made once, for the backward passes
     std::vector<Numbers> reads;
 
     Operation(py::object planner, std::string gradient, std::vector<Numbers> reads)
-        : plans(planner), kind(gradient.empty() ? UNTRACKED : gradient == "cat" ? CAT : gradient == "product" ? PRODUCT : TRANSFORM),
+        : plans(planner), kind(gradient.empty() ? UNTRACKED : gradient == "cat" ? CAT : gradient == "matmul" ? MATMUL : TRANSFORM),
           name_and_slots(std::tuple(gradient, int64_t(reads.size()))), reads(reads) {}
 
-    // Undefined for a call that is not to be ours.
+    // Returns an undefined tensor for a call that is not to be ours.
     at::Tensor run(const Operands& operands, int64_t option, const at::Tensor* out, bool insist);
 };
 
-// Fills in its context only when the backward pass comes, since that takes a tenth of a small call.
+// An autograd node that fills in its context only when the backward pass comes, since that takes a tenth of a small call.
 template <class T> struct Backward : torch::autograd::CppNode<T> {
     using Base = torch::autograd::CppNode<T>;
     c10::IValue call, numbers;
@@ -35,11 +35,11 @@ template <class T> struct Backward : torch::autograd::CppNode<T> {
     void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override { fill(), Base::compiled_args(args); }
 };
 
-// Of (a, b) or (a, b, bias). With option 1, b is a linear layer's weight.
-struct Product : torch::autograd::Function<Product> {
+// The backward pass of a matmul of (a, b) or (a, b, bias). With option 1, b is a linear layer's weight.
+struct Matmul : torch::autograd::Function<Matmul> {
     static constexpr auto NAME = "MatmulBackward";
 
-    static void save(Backward<Product>& node, const Operation& operation, const Operands& operands, int64_t option) {
+    static void save(Backward<Matmul>& node, const Operation& operation, const Operands& operands, int64_t option) {
         // Each operand is needed only for the other's gradient.
         const at::Tensor &a = *operands[0].tensor, &b = *operands[1].tensor;
         node.ctx_.save_for_backward({b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()});
@@ -48,19 +48,19 @@ struct Product : torch::autograd::Function<Product> {
 
     static variable_list backward(AutogradContext* context, variable_list grads) {
         const auto [operation, is_linear, count] = context->saved_data["call"].to<std::tuple<int64_t, int64_t, int64_t>>();
-        variable_list found(count);
-        if (!grads[0].defined()) return found;
-        const auto product = [operation = (Operation*)operation](const at::Tensor& left, const at::Tensor& right) {
+        variable_list input_grads(count);
+        if (!grads[0].defined()) return input_grads;
+        const auto multiply = [operation = (Operation*)operation](const at::Tensor& left, const at::Tensor& right) {
             const at::Tensor result = operation->run({{&left}, {&right}}, 0, nullptr, false);
             return result.defined() ? result : left.matmul(right);
         };
         const variable_list saved = context->get_saved_variables();
         const at::Tensor &a = saved[0], &b = saved[1], rows = grads[0].reshape({-1, grads[0].size(-1)});
-        if (b.defined() && context->needs_input_grad(0)) found[0] = product(grads[0], is_linear ? b : b.t());
+        if (b.defined() && context->needs_input_grad(0)) input_grads[0] = multiply(grads[0], is_linear ? b : b.t());
         if (a.defined() && context->needs_input_grad(1))
-            found[1] = is_linear ? product(rows.t(), a.flatten(0, -2)) : product(a.flatten(0, -2).t(), rows);
-        if (count == 3 && context->needs_input_grad(2)) found[2] = rows.sum(0);
-        return found;
+            input_grads[1] = is_linear ? multiply(rows.t(), a.flatten(0, -2)) : multiply(a.flatten(0, -2).t(), rows);
+        if (count == 3 && context->needs_input_grad(2)) input_grads[2] = rows.sum(0);
+        return input_grads;
     }
 };
 
@@ -68,7 +68,8 @@ struct Product : torch::autograd::Function<Product> {
 // pass may come after its operation has gone.
 py::handle expression_gradients;
 
-// Its gradients are expressions too, which Python knows. The operation may be gone by then, so its name is kept.
+// The backward pass of an expression. Its gradients are expressions too, which Python knows.
+// The operation may be gone by then, so its name is kept.
 struct Transform : torch::autograd::Function<Transform> {
     static constexpr auto NAME = "TransformBackward";
 
@@ -102,11 +103,11 @@ struct Transform : torch::autograd::Function<Transform> {
             values.append(is_tensor ? py::cast(saved[slot]) : py::cast(numbers[slot].toScalar()));
             if (is_tensor && context->needs_input_grad(input++)) slots.push_back(slot), inputs.push_back(input - 1);
         }
-        variable_list found(input);
-        if (!grads[0].defined()) return found;
+        variable_list input_grads(input);
+        if (!grads[0].defined()) return input_grads;
         const auto wanted = expression_gradients(name, values, grads[0], slots).cast<variable_list>();
-        for (size_t i = 0; i < inputs.size(); i++) found[inputs[i]] = wanted[i];
-        return found;
+        for (size_t i = 0; i < inputs.size(); i++) input_grads[inputs[i]] = wanted[i];
+        return input_grads;
     }
 };
 
@@ -121,7 +122,8 @@ template <class T> void announce(const T& node) {
     if constexpr (requires { fire_node_creation_hooks(node); }) fire_node_creation_hooks(node);
 }
 
-// What Function::apply does, less the parts that these do not need, which take longer than the launch.
+// Runs a plan and gives its result a backward pass. This is what Function::apply does, less the parts that ours do not
+// need, which take longer than the launch.
 template <class T> at::Tensor tracked(const Operation& operation, const Plan& plan, const Operands& operands, int64_t option) {
     const auto node = make_node<Backward<T>>();
     torch::autograd::edge_list edges;
@@ -138,7 +140,7 @@ template <class T> at::Tensor tracked(const Operation& operation, const Plan& pl
     return result;
 }
 
-// With torch's own node.
+// Runs a plan of cat, and gives its result torch's own backward pass.
 at::Tensor tracked_cat(const Plan& plan, const Operands& operands, int64_t dim) {
     const auto node = make_node<torch::autograd::generated::CatBackward0>();
     torch::autograd::edge_list edges;
@@ -155,7 +157,7 @@ at::Tensor tracked_cat(const Plan& plan, const Operands& operands, int64_t dim) 
     return result;
 }
 
-// A tracer, a transform or a dispatch mode expects to see torch's own operators.
+// Says whether a tracer, a transform or a dispatch mode expects to see torch's own operators.
 bool is_intercepted() { return !c10::default_included_set.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_); }
 
 at::Tensor Operation::run(const Operands& operands, int64_t option, const at::Tensor* out, bool insist) {
@@ -171,12 +173,12 @@ at::Tensor Operation::run(const Operands& operands, int64_t option, const at::Te
     is_tracked &= at::GradMode::is_enabled();
     if (is_dual || (is_tracked && (out || kind == UNTRACKED))) return {};
 
-    const Plans::Found plan = plans.get(operands, option, out, insist);
+    const Plans::MaybePlan plan = plans.get(operands, option, out, insist);
     if (!plan || (out && !insist && !is_apart(*out, operands, plan->in_place))) return {};
     if (out && !out->is_inference()) torch::autograd::impl::bump_version(*out);
-    if (kind == PRODUCT) {
+    if (kind == MATMUL) {
         try {
-            return is_tracked ? tracked<Product>(*this, *plan, operands, option) : plan->run(operands, out);
+            return is_tracked ? tracked<Matmul>(*this, *plan, operands, option) : plan->run(operands, out);
         } catch (const c10::OutOfMemoryError&) {
             return {};  // torch's needs no scratch
         }

@@ -10,23 +10,25 @@ using at::Tensor;
 enum Operator { PATCHED_OPERATORS(ENUMERATOR) OPERATORS };
 constexpr bool IS_MATMUL[] = {PATCHED_OPERATORS(MATMUL_FLAG)};
 
-constexpr int64_t LEAST_ROWS = 16;
+constexpr int64_t LEAST_ROWS = 16;  // of a matmul's first operand
 
 struct Patch {
     Plans plans;
-    std::atomic<bool> is_on, takes_products;
+    std::atomic<bool> is_on, takes_matmuls;
     std::atomic<int64_t> least_bytes, taken[OPERATORS];
 }* patch;
 
+// Says whether a patch is on and wants this operator at this size.
 bool is_worth_a_look(Operator op, int64_t bytes) {
     if (!patch->is_on || bytes < patch->least_bytes) return false;
     // Our matmuls round otherwise than torch's.
-    return !IS_MATMUL[op] || (patch->takes_products && !at::globalContext().deterministicAlgorithms());
+    return !IS_MATMUL[op] || (patch->takes_matmuls && !at::globalContext().deterministicAlgorithms());
 }
 
+// Runs the plan if there is one and it can run, and otherwise calls torch's kernel.
 // A plan allocates all that it needs before it launches anything, so torch can still take a call that has no room.
 template <class Original>
-Tensor run_or_leave(Operator op, const Plans::Found& plan, const Operands& operands, const Tensor* out, Original by_torch) {
+Tensor run_or_leave(Operator op, const Plans::MaybePlan& plan, const Operands& operands, const Tensor* out, Original by_torch) {
     if (!plan || (out && !is_apart(*out, operands, plan->in_place))) return by_torch();
     try {
         const Tensor result = plan->run(operands, out);
@@ -37,14 +39,14 @@ Tensor run_or_leave(Operator op, const Plans::Found& plan, const Operands& opera
     }
 }
 
-// For operators that give torch's bits. torch makes the first call of each kind, so that its errors, types and strides
-// are the ones that are seen.
+// Runs a call of an operator whose bits are torch's. torch makes the first call of each kind, so that its errors, types
+// and strides are the ones that are seen.
 template <class Original>
 Tensor offer(Operator op, int64_t dim, const Operands& operands, const Tensor* out, Original by_torch) {
     thread_local std::string key;
     const int64_t option = dim * OPERATORS + op;
     if (!describe(key, operands, option, out)) return by_torch();
-    if (const std::optional<Plans::Found> found = patch->plans.find(key)) return run_or_leave(op, *found, operands, out, by_torch);
+    if (const std::optional<Plans::MaybePlan> kept = patch->plans.find(key)) return run_or_leave(op, *kept, operands, out, by_torch);
     const std::string before = key;
     const Tensor result = by_torch();
     // The key changes if `out` was resized.
@@ -79,8 +81,8 @@ template <class Original> Tensor binary(Operator op, const Tensor& a, const Tens
     return is_number ? by_torch() : offer(op, 0, {{&a}, {&b}}, out, by_torch);
 }
 
-template <class Original> Tensor product(const Tensor& a, const Tensor& b, const Tensor* bias, bool is_plain, const Tensor* out, Original by_torch) {
-    // Decoding makes hundreds of products a step with a few rows, and looking each up would cost it 1%.
+template <class Original> Tensor multiply(const Tensor& a, const Tensor& b, const Tensor* bias, bool is_plain, const Tensor* out, Original by_torch) {
+    // Decoding makes hundreds of matmuls a step with a few rows, and looking each up would cost it 1%.
     if (!is_plain || a.dim() != 2 || a.size(0) < LEAST_ROWS || !is_worth_a_look(MM, bytes_of(a) + bytes_of(b))) return by_torch();
     // A matmul is planned at its first call, so that the same operands give the same bits in every call.
     const Operator op = bias ? ADDMM : MM;
@@ -104,7 +106,7 @@ template <class Original> Tensor product(const Tensor& a, const Tensor& b, const
     library.impl(#name ".out", [](const Tensor& a, const Tensor& b, Tensor& out) -> Tensor& {  \
         return binary(OP, a, b, 1, &out, TORCHS(original::name##_outf(a, b, out))), out; });
 
-// Once, and for good: torch's tables may not change while another thread is calling through them.
+// Registers the overrides, once and for good: torch's tables may not change while another thread is calling through them.
 void install(py::object planner) {
     struct Silence : c10::WarningHandler { void process(const c10::Warning&) override {} } silence;
     const c10::WarningUtils::WarningHandlerGuard about_overriding(&silence);
@@ -121,14 +123,14 @@ void install(py::object planner) {
     library.impl("cat.out", [](const at::ITensorListRef& tensors, int64_t dim, Tensor& out) -> Tensor& {
         return join(tensors, dim, &out, TORCHS(original::cat_outf(tensors, dim, out))), out;
     });
-    library.impl("mm", [](const Tensor& a, const Tensor& b) { return product(a, b, nullptr, true, nullptr, TORCHS(original::mm(a, b))); });
+    library.impl("mm", [](const Tensor& a, const Tensor& b) { return multiply(a, b, nullptr, true, nullptr, TORCHS(original::mm(a, b))); });
     library.impl("mm.out", [](const Tensor& a, const Tensor& b, Tensor& out) -> Tensor& {
-        return product(a, b, nullptr, true, &out, TORCHS(original::mm_outf(a, b, out))), out;
+        return multiply(a, b, nullptr, true, &out, TORCHS(original::mm_outf(a, b, out))), out;
     });
     library.impl("addmm", [](const Tensor& bias, const Tensor& a, const Tensor& b, const Scalar& beta, const Scalar& alpha) {
-        return product(a, b, &bias, is_one(beta) && is_one(alpha), nullptr, TORCHS(original::addmm(bias, a, b, beta, alpha)));
+        return multiply(a, b, &bias, is_one(beta) && is_one(alpha), nullptr, TORCHS(original::addmm(bias, a, b, beta, alpha)));
     });
     library.impl("addmm.out", [](const Tensor& bias, const Tensor& a, const Tensor& b, const Scalar& beta, const Scalar& alpha, Tensor& out) -> Tensor& {
-        return product(a, b, &bias, is_one(beta) && is_one(alpha), &out, TORCHS(original::addmm_outf(bias, a, b, beta, alpha, out))), out;
+        return multiply(a, b, &bias, is_one(beta) && is_one(alpha), &out, TORCHS(original::addmm_outf(bias, a, b, beta, alpha, out))), out;
     });
 }

@@ -26,19 +26,20 @@ struct Driver {
 
 void check(int status, const char* what) { TORCH_CHECK(!status, "slowcase_kernels: ", what, " gave CUDA error ", status); }
 
-// A tensor, or else a number.
+// An operand of a call: a tensor, or else a number.
 struct Operand {
     const at::Tensor* tensor = nullptr;
     c10::Scalar number;
 };
 using Operands = c10::SmallVector<Operand, 4>;
 
+// A piece of a kernel's arguments, as in plans.py.
 struct Part {
     char kind;  // bytes, addresses, a map, or a scalar's code in Python's struct
     std::string bytes;
     Numbers numbers;
 
-    // Gives the end of what it has written.
+    // Writes the part for one call, and returns the end of what it has written.
     char* write(char* to, const Operands& operands, c10::ArrayRef<char*> addresses) const {
         const auto put = [&](auto value) { return memcpy(to, &value, sizeof value), to += 8; };
         if (kind == 'b') return std::copy(bytes.begin(), bytes.end(), to);
@@ -68,7 +69,8 @@ struct Launch {
     std::vector<Part> parts;
 };
 
-// A thread that has not used the GPU has no context, and one that uses another GPU has the wrong one.
+// Makes a context current for a scope. A thread that has not used the GPU has no context, and one that uses another GPU
+// has the wrong one.
 struct InContext {
     void *wanted, *before = nullptr;
 
@@ -119,7 +121,7 @@ struct Plan {
     }
 };
 
-// From `described`, in __init__.py.
+// Reads a plan from what `described` in __init__.py returns.
 std::shared_ptr<const Plan> read_plan(py::handle described) {
     using LaunchTuple = std::tuple<uintptr_t, uintptr_t, unsigned, unsigned, unsigned, bool, std::vector<std::tuple<char, std::string, Numbers>>>;
     auto [device, shape, strides, dtype, tuples, scratch, in_place] =

@@ -16,25 +16,32 @@ from slowcase_kernels.concat import plans
 from slowcase_kernels.concat.tiles import UNIT_TYPES
 
 BATCH = 128  # inputs in one launch
+NARROW_THREADS = 512  # in a block whose threads load one element each
+WIDE_THREADS = 128
+NARROW_BLOCKS_PER_SM = 2
 
 
 @cache
 def _kernel(name: str, itemsize: int, items: int) -> Kernel:
     element = "u64" if itemsize == 8 else UNIT_TYPES[itemsize]
     prelude = defines(NAME=name, Element=element, ITEMS=items, BATCH=BATCH)
-    return Kernel("concat/case/history.cu", name, 512 if items == 1 else 128, prelude)
+    return Kernel("concat/case/history.cu", name, NARROW_THREADS if items == 1 else WIDE_THREADS, prelude)
 
 
 @dataclass(frozen=True)
 class Rung:
+    """One stage of torch.cat's history, which is called as `cat` is."""
+
     name: str
     load_bytes: Mapping[int, int]  # by element size; other sizes load one element
     blocks_per_sm: float = math.inf  # the cap on each input's blocks, where loads are wide
 
     def form(self, itemsize: int) -> tuple[int, float] | None:
+        """Return the bytes of a load and the cap on blocks, or None where it loads one element."""
         return (self.load_bytes[itemsize], self.blocks_per_sm) if itemsize in self.load_bytes else None
 
     def kernel(self, itemsize: int) -> Kernel:
+        """Return history.cu as this rung runs it on elements of this size."""
         return _kernel(self.name, itemsize, self.load_bytes.get(itemsize, itemsize) // itemsize)
 
     def __call__(self, tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
@@ -44,13 +51,15 @@ class Rung:
             )
         first = tensors[0]
         shape = [*first.shape[:dim], sum(t.shape[dim] for t in tensors), *first.shape[dim + 1 :]]
-        out, rows = first.new_empty(shape), math.prod(shape[:dim])
-        kernel, load = self.kernel(first.itemsize), self.load_bytes.get(first.itemsize)
+        out = first.new_empty(shape)
+        rows = math.prod(shape[:dim])
+        kernel = self.kernel(first.itemsize)
+        load = self.load_bytes.get(first.itemsize)
         sms = torch.cuda.get_device_properties(first.device).multi_processor_count
         start = 0
         for batch in (tensors[index : index + BATCH] for index in range(0, len(tensors), BATCH)):
             needed = -(-max(t.nbytes for t in batch) // (kernel.threads * (load or 1)))
-            blocks = int(min(needed, self.blocks_per_sm * sms)) if load else 2 * sms
+            blocks = int(min(needed, self.blocks_per_sm * sms)) if load else NARROW_BLOCKS_PER_SM * sms
             table = b""
             for tensor in batch:
                 table += struct.pack(
@@ -77,7 +86,8 @@ RUNGS = {
 
 
 def kernel_of_cat(tensors: Sequence[torch.Tensor], dim: int) -> Kernel:
-    """The kernel that `cat` launches for these tensors."""
-    if not isinstance(plan := plans.plan(Call(tensors, dim, None)), Plan):
+    """Return the kernel that `cat` launches for these tensors."""
+    plan = plans.plan(Call(tensors, dim, None))
+    if not isinstance(plan, Plan):
         raise ValueError("cat hands these tensors to torch.")
     return plan.launches[-1].kernel

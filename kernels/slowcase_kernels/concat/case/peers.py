@@ -10,17 +10,18 @@ from slowcase_kernels.concat import function, plans
 from slowcase_kernels.concat.case.ladder import Rung
 from slowcase_kernels.elementwise.function import transform
 
-LEAST_COPIED = 32 << 20
+LEAST_COPIED = 32 << 20  # bytes, below which a copy shows latency and is no ceiling
 Tensors = list[torch.Tensor]
 Contender = Callable[[Tensors, int, torch.Tensor], torch.Tensor]
 
 
 def taking_inputs(cat: Callable[[Tensors, int], torch.Tensor]) -> Contender:
+    """Make a contender of a function that is called as `torch.cat` is."""
     return lambda tensors, dim, joined: cat(tensors, dim)
 
 
 def each_change(rungs: Mapping[str, Rung]) -> dict[str, Contender]:
-    """The rungs, each skipping the types for which it does just what the one before it does."""
+    """Make contenders of the rungs. Each skips the types for which it does what the one before it does."""
 
     def contender(rung: Rung, before: Rung | None) -> Contender:
         def run(tensors: Tensors, dim: int, joined: torch.Tensor) -> torch.Tensor:
@@ -36,12 +37,14 @@ def each_change(rungs: Mapping[str, Rung]) -> dict[str, Contender]:
     }
 
 
-eager, ours = taking_inputs(torch.cat), taking_inputs(function.cat)
+eager = taking_inputs(torch.cat)
+ours = taking_inputs(function.cat)
 
 
 def ours_unplanned(tensors: Tensors, dim: int, joined: torch.Tensor) -> torch.Tensor:
-    """As if it had never seen these shapes. The plans that `ours` keeps are left alone."""
-    kept, function._joining = function._joining, Operation(plans.plan)
+    """Run `cat` as if it had never seen these shapes. The plans that `ours` keeps are left alone."""
+    kept = function._joining
+    function._joining = Operation(plans.plan)
     try:
         return function.cat(tensors, dim)
     finally:
@@ -65,6 +68,8 @@ class Compiled:
 
 
 def _flat_copy(copy: Callable[[torch.Tensor, torch.Tensor], object]) -> Contender:
+    """Make a contender that copies the finished result as one flat array, with `copy(out, source)`."""
+
     def run(tensors: Tensors, dim: int, joined: torch.Tensor) -> torch.Tensor:
         if joined.nbytes < LEAST_COPIED:
             raise NotImplementedError("a copy this small shows latency, and is no ceiling")

@@ -8,7 +8,8 @@ from functools import partial
 
 import torch
 
-K, M = 1 << 10, 1 << 20
+K = 1 << 10
+M = 1 << 20
 New = Callable[..., torch.Tensor]
 Maker = Callable[[New], tuple[list[torch.Tensor], int]]
 
@@ -18,11 +19,12 @@ def _channels_last(new: New, batch: int, channels: int) -> torch.Tensor:
 
 
 def columns(rows: int, widths: Sequence[int], offset: int = 0) -> Maker:
-    """Matrices side by side, each starting `offset` elements into its memory."""
+    """Return a maker of matrices side by side, each starting `offset` elements into its memory."""
     return lambda new: ([new(offset + rows * width)[offset:].view(rows, width) for width in widths], 1)
 
 
 def alike(shape: Sequence[int], dim: int, count: int) -> Maker:
+    """Return a maker of `count` inputs of one shape."""
     return lambda new: ([new(*shape) for _ in range(count)], dim)
 
 
@@ -58,14 +60,16 @@ def _random(dtype: str, *shape: int) -> torch.Tensor:
 
 
 def arguments(maker: Maker, dtype: str) -> tuple[list[torch.Tensor], int, torch.Tensor]:
-    """What every contender is called with. The last is the finished result, for the flat copies to copy."""
+    """Return what every contender is called with. The last is the finished result, for the flat copies."""
     tensors, dim = maker(partial(_random, dtype))
     return tensors, dim, torch.cat(tensors, dim)
 
 
 def without_memory(maker: Maker, dtype: str) -> tuple[list[torch.Tensor], int]:
+    """Return a maker's inputs on the meta device, and its dimension."""
     return maker(partial(torch.empty, dtype=getattr(torch, dtype), device="meta"))
 
 
 def result_bytes(maker: Maker, dtype: str) -> int:
+    """Return the size of the result of joining a maker's inputs."""
     return sum(tensor.nbytes for tensor in without_memory(maker, dtype)[0])

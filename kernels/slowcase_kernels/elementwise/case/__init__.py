@@ -1,1 +1,5 @@
-"""What only the casebook uses: the ladder of fixes, the peers and their inputs."""
+"""What only the casebook uses of the thrust::transform report.
+
+`streams.py` has the report's benchmarks and their data, `ladder.py` the rungs from the reported kernel to
+`transform`, and `peers.py` the libraries that they are raced against.
+"""

@@ -13,7 +13,7 @@ struct Arguments {
     i64 blocks;
 };
 
-// The block's total, in thread 0.
+// Returns the block's total, in thread 0.
 __device__ T block_sum(T sum) {
     __shared__ T warps[THREADS / 32];
     for (int reach = 16; reach; reach /= 2) sum += __shfl_down_sync(~0u, sum, reach);

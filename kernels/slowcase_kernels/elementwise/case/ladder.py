@@ -1,4 +1,4 @@
-"""From the reported kernel to `transform`, one idea a rung.
+"""The rungs from the reported kernel to `transform`, one idea a rung.
 
 Every rung is map.cu with another shape, and is called as `rung(op, *arrays)`.
 """
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from slowcase_kernels.common.compiler import read_source
-from slowcase_kernels.common.maps.mapping import WORD, Array, Element, Map, Shape, best_shape, room_for
+from slowcase_kernels.common.maps.mapping import LINE, WORD, Array, Element, Map, Shape, best_shape, room_for
 from slowcase_kernels.common.plans import Launch, Scalar
 from slowcase_kernels.common.runtime import Kernel, sticky_stretch
 from slowcase_kernels.elementwise.case import streams
@@ -20,13 +20,18 @@ from slowcase_kernels.elementwise.function import transform
 from slowcase_kernels.elementwise.planning import compiled
 
 SWEPT_BLOCK_BYTES = 64 << 10
-DOT_THREADS, DOT_STEPS = 512, 32
+SWEPT_THREADS = 128
+DOT_THREADS = 512
+DOT_STEPS = 32
 
 
 @cache
 def _map(name: str, op: str, type_name: str, shape: Shape) -> Map:
-    operation, element = streams.OPERATIONS[op], streams.element(type_name)
-    inputs, scaled = [element] * len(operation.names), "s" in operation.expression
+    """Return the map of one benchmark on one type, in this shape."""
+    operation = streams.OPERATIONS[op]
+    element = streams.element(type_name)
+    inputs = [element] * len(operation.names)
+    scaled = "s" in operation.expression
     if type_name == "int128":
         slots = {name: f"x{index}" for index, name in enumerate(operation.names)} | {"s": "s0"}
         code = operation.expression.translate(str.maketrans(slots))
@@ -48,6 +53,8 @@ def _launch(mapped: Map, count: int, device: int, *offsets: int) -> Launch:
 
 @dataclass(frozen=True)
 class Rung:
+    """One way to deal the work to threads, which can run any of the benchmarks but dot."""
+
     name: str
     shape: Callable[[Element, int], Shape]  # from the element and the number of inputs
 
@@ -56,22 +63,25 @@ class Rung:
         return _map(self.name, op, type_name, shape)
 
     def kernel(self, op: str, type_name: str, arch: str = "sm_90") -> Kernel:
-        """As it runs on large, aligned arrays."""
+        """Return the kernel as it runs on large, aligned arrays."""
         mapped = self._map(op, type_name)
         return mapped.kernel(sticky=mapped.shape.sticky and arch == "sm_90")
 
     def bytes_in_flight(self, op: str, type_name: str) -> int:
-        """The most that one SM can have asked for and not yet received."""
-        shape, size = self._map(op, type_name).shape, streams.element(type_name).size
+        """Return the most bytes that one SM can have asked for and not yet received."""
+        shape = self._map(op, type_name).shape
+        size = streams.element(type_name).size
         threads = shape.threads * self.kernel(op, type_name).blocks_per_sm(torch.cuda.current_device())
         return threads * shape.unroll * shape.items * size * len(streams.OPERATIONS[op].names)
 
     def __call__(self, op: str, *arrays: torch.Tensor) -> torch.Tensor:
         if op == "dot":
             raise NotImplementedError("this rung has no reduction")
-        out, mapped = streams.output_for(op, arrays), self._map(op, streams.type_of(arrays[0]))
-        addresses, device = [array.data_ptr() for array in (out, *arrays)], out.get_device()
-        _launch(mapped, len(out), device, *[address % 128 for address in addresses]).run(device, addresses)
+        out = streams.output_for(op, arrays)
+        mapped = self._map(op, streams.type_of(arrays[0]))
+        addresses = [array.data_ptr() for array in (out, *arrays)]
+        device = out.get_device()
+        _launch(mapped, len(out), device, *[address % LINE for address in addresses]).run(device, addresses)
         return out
 
 
@@ -91,14 +101,15 @@ tuned = Rung("transform", lambda element, inputs: best_shape(element, [element] 
 
 @cache
 def with_in_flight(target: int) -> Rung:
-    """A rung whose SMs each have `target` bytes of loads in flight from every input.
+    """Return a rung whose SMs each have `target` bytes of loads in flight from every input.
 
     Above one element a thread the loads widen, then multiply. Below it, idle shared memory keeps
     blocks off the SM.
     """
 
     def shape(element: Element, inputs: int) -> Shape:
-        card, threads = torch.cuda.get_device_properties(), 128
+        card = torch.cuda.get_device_properties()
+        threads = SWEPT_THREADS
         per_thread = target // card.max_threads_per_multi_processor
         # Every block moves the same bytes, so that the cost of starting blocks is the same everywhere.
         steps = SWEPT_BLOCK_BYTES // (threads * max(per_thread, element.size))
@@ -112,7 +123,7 @@ def with_in_flight(target: int) -> Rung:
 
 
 def fixed(op: str, *arrays: torch.Tensor) -> torch.Tensor:
-    """The top rung: the public function, except for int128 and dot, which it does not offer."""
+    """Run the top rung: the public function, except for int128 and dot, which it does not offer."""
     if op == "dot":
         return dot(*arrays)
     if streams.type_of(arrays[0]) == "int128":
@@ -126,6 +137,7 @@ def fixed(op: str, *arrays: torch.Tensor) -> torch.Tensor:
 
 @cache
 def dot_kernels(type_name: str) -> tuple[Kernel, Kernel]:
+    """Return the kernel that sums each block's share, and the one that adds those sums up."""
     prelude = f"using T = {type_name};\n#define STEPS {DOT_STEPS}"
     partials, total = (
         Kernel("elementwise/case/dot.cu", name, DOT_THREADS, prelude)
@@ -135,9 +147,10 @@ def dot_kernels(type_name: str) -> tuple[Kernel, Kernel]:
 
 
 def dot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """For freshly allocated float or double vectors of one length."""
+    """Return the dot product of freshly allocated float or double vectors of one length."""
     blocks = -(-a.nbytes // (WORD * DOT_THREADS * DOT_STEPS)) or 1
-    partials, out = a.new_empty(blocks), a.new_empty(())
+    partials = a.new_empty(blocks)
+    out = a.new_empty(())
     arguments = struct.pack("4Q2q", *(t.data_ptr() for t in (a, b, partials, out)), len(a), blocks)
     for kernel, grid in zip(dot_kernels(streams.type_of(a)), (blocks, 1), strict=True):
         kernel.launch(a.get_device(), grid, arguments)
@@ -148,9 +161,9 @@ CHASE = Kernel("elementwise/case/latency.cu", "chase", threads=1)
 
 
 def latency_ns(size: int, hops: int = 4096) -> float:
-    """The time of one load from an idle memory system, over random lines of `size` bytes."""
-    stride = 128 // 8
-    order = torch.randperm(size // 128 - 1, device="cuda")[:hops].add(1) * stride
+    """Measure the time of one load from an idle memory system, over random lines of `size` bytes."""
+    stride = LINE // 8
+    order = torch.randperm(size // LINE - 1, device="cuda")[:hops].add(1) * stride
     chain = torch.zeros(size // 8, dtype=torch.int64, device="cuda")
     chain[torch.cat([order.new_zeros(1), order[:-1]])] = order
     torch.zeros(torch.cuda.get_device_properties().L2_cache_size, device="cuda").sum()  # evicts the chain

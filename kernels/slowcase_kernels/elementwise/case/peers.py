@@ -24,6 +24,8 @@ OLDEST_NVCC = (12, 9)
 
 
 class _Call(ctypes.Structure):
+    """The struct Call of peers.cu."""
+
     _fields_ = (
         ("op", ctypes.c_char_p),
         ("library", ctypes.c_int),
@@ -39,19 +41,23 @@ class _Call(ctypes.Structure):
 
 @cache
 def _nvcc() -> tuple[str, str]:
-    """The compiler's path and version. NotImplementedError makes a race skip the peers."""
+    """Return the compiler's path and version. NotImplementedError makes a race skip the peers."""
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
-    if not (path := shutil.which("nvcc") or shutil.which("nvcc", path=toolkit)):
+    path = shutil.which("nvcc") or shutil.which("nvcc", path=toolkit)
+    if not path:
         raise NotImplementedError("nvcc was not found, on PATH or in CUDA_HOME, and Thrust and CUB need it")
     banner = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
-    if not (found := re.search(r"V(\d+\.\d+\.\d+)", banner)):
+    match = re.search(r"V(\d+\.\d+\.\d+)", banner)
+    if not match:
         raise NotImplementedError("nvcc does not run, or does not tell its version")
-    if tuple(map(int, (version := found[1]).split("."))) < OLDEST_NVCC:
+    version = match[1]
+    if tuple(map(int, version.split("."))) < OLDEST_NVCC:
         raise NotImplementedError(f"nvcc {version} has no cub::DeviceTransform, which came with 12.9")
     return path, version
 
 
 def build(type_name: str, arch: str) -> Path:
+    """Build peers.cu for one element type, and return the library's path."""
     nvcc, version = _nvcc()
     floating = streams.TYPES[type_name].is_floating_point
     c_type = {"int128": "__int128"}.get(type_name, type_name if floating else f"{type_name}_t")
@@ -62,8 +68,9 @@ def build(type_name: str, arch: str) -> Path:
 
 
 def programs() -> list[str]:
-    """Two plain executables, as commands: the reported kernel, and one with wide loads."""
-    (nvcc, version), source = _nvcc(), read_source("elementwise/case/program.cu")
+    """Build two plain executables, and return them as commands: the reported kernel, and wide loads."""
+    nvcc, version = _nvcc()
+    source = read_source("elementwise/case/program.cu")
     command = [nvcc, "-O3", "-lineinfo", f"-arch={device_arch(torch.cuda.current_device())}"]
     forms = {"-two-items": command, "-wide": [*command, "-DWIDE"]}
     return [shlex.quote(str(built(flags, source, ".cu", version, name))) for name, flags in forms.items()]
@@ -80,6 +87,7 @@ def _loaded(type_name: str, device: int) -> ctypes.CDLL:
 
 
 def _library(type_name: str, device: int) -> ctypes.CDLL:
+    """Return the library for a type, or raise the first failure that any type has had."""
     if not _failures:
         try:
             return _loaded(type_name, device)
@@ -96,18 +104,22 @@ def prepare(type_names: Iterable[str]) -> dict[str, str]:
     except NotImplementedError:
         return {}
     numbers = {"Thrust": library.thrust_version(), "CUB": library.cub_version()}
-    return {"nvcc": _nvcc()[1]} | {
-        name: f"{n // 100000}.{n // 100 % 1000}.{n % 100}" for name, n in numbers.items()
-    }
+    versions = {"nvcc": _nvcc()[1]}
+    for name, number in numbers.items():
+        versions[name] = f"{number // 100000}.{number // 100 % 1000}.{number % 100}"
+    return versions
 
 
 def _run(library: int, op: str, *arrays: torch.Tensor) -> torch.Tensor:
+    """Run one benchmark through THRUST, THRUST_COPYABLE or CUB."""
     first = arrays[0]
-    out, scratch = streams.output_for(op, arrays), 0
+    out = streams.output_for(op, arrays)
+    scratch = 0
     if op == "dot":
         if library == THRUST_COPYABLE:
             raise NotImplementedError("proclaim_copyable_arguments does not apply to a reduction")
-        out = out if library == CUB else torch.empty((), dtype=first.dtype)
+        if library != CUB:  # Thrust returns the sum to the host
+            out = torch.empty((), dtype=first.dtype)
         lent = first.new_empty(SCRATCH_BYTES, dtype=torch.uint8)
         scratch = lent.data_ptr()
     pointers = tuple(array.data_ptr() for array in arrays)
@@ -134,7 +146,7 @@ cub = partial(_run, CUB)
 
 
 def eager_torch(op: str, *arrays: torch.Tensor) -> torch.Tensor:
-    """Each of BabelStream's operations as a single torch call."""
+    """Run one of BabelStream's operations as a single torch call."""
     if op == "copy":
         return arrays[0].clone()
     if op == "mul":

@@ -1,1 +1,5 @@
-"""What only the casebook uses: the ladder of fixes, the peers and their inputs."""
+"""What only the casebook uses of the two matmul reports.
+
+`ladder.py` has the rungs from a tutorial's kernel towards `matmul`, `peers.py` what they are raced against,
+and `placement.py` matrices in the wrong kind of memory.
+"""

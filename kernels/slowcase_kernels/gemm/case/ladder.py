@@ -1,4 +1,4 @@
-"""From a tutorial's kernel towards `matmul`, one idea a rung."""
+"""The rungs from a tutorial's kernel towards `matmul`, one idea a rung."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,45 +13,53 @@ PLAIN = Tile(128, 128, warps=8, band=1)
 Launcher = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Tile], None]
 
 
-def _product(a: torch.Tensor, b: torch.Tensor, launch: Launcher, tiles: Sequence[Tile]) -> torch.Tensor:
+def _multiply(a: torch.Tensor, b: torch.Tensor, launch: Launcher, tiles: Sequence[Tile]) -> torch.Tensor:
     out = a.new_empty(len(a), b.shape[1])
     launch(a, b, out, portable.tile_for(out, tiles))
     return out
 
 
 def _has_bulk_copies(a: torch.Tensor) -> bool:
+    """Say whether the tensor's device has TMA. Triton's interpreter, on a CPU, counts as having it."""
     return not a.is_cuda or (not ROCM and torch.cuda.get_device_capability(a.device) >= (9, 0))
 
 
 def plain(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return _product(a, b, portable.by_pointers, [PLAIN])
+    """Multiply with one tile for every size, and no bands."""
+    return _multiply(a, b, portable.by_pointers, [PLAIN])
 
 
 def tuned(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return _product(a, b, portable.by_pointers, POWERS_OF_TWO)
+    """Multiply with the best tile whose sides are powers of two."""
+    return _multiply(a, b, portable.by_pointers, POWERS_OF_TWO)
 
 
 def persistent(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Multiply with one program for each SM, and bulk copies."""
     if not _has_bulk_copies(a):
         raise NotImplementedError("this GPU has no TMA")
-    return _product(a, b, portable.by_descriptors, POWERS_OF_TWO)
+    return _multiply(a, b, portable.by_descriptors, POWERS_OF_TWO)
 
 
 def in_between(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Multiply with the best tile, which may be between two powers of two in width."""
     launch = portable.by_descriptors if _has_bulk_copies(a) else portable.by_pointers
-    return _product(a, b, launch, POWERS_OF_TWO + IN_BETWEEN)
+    return _multiply(a, b, launch, POWERS_OF_TWO + IN_BETWEEN)
 
 
 def in_double(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    portable.by_pointers(a, b, out := a.new_empty(len(a), b.shape[1]), split_fp32.IN_DOUBLE, in_double=True)
+    """Multiply fp32 matrices with sums in fp64."""
+    out = a.new_empty(len(a), b.shape[1])
+    portable.by_pointers(a, b, out, split_fp32.IN_DOUBLE, in_double=True)
     return out
 
 
 def split(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """At every size. The public function leaves small products to cuBLAS."""
+    """Multiply fp32 matrices in fp16 parts at every size. The public function leaves small ones to cuBLAS."""
     if not plans.hopper_sms(a.get_device()):
         raise NotImplementedError("the split kernel needs Hopper")
-    split_fp32.multiply(a, b, out := a.new_empty(len(a), b.shape[1]))
+    out = a.new_empty(len(a), b.shape[1])
+    split_fp32.multiply(a, b, out)
     return out
 
 
@@ -60,7 +68,7 @@ FP32_RUNGS = {"fp64 sums": in_double, "split": split}
 
 
 def compile_for_amd(tile: Tile, target: str, **options: int) -> Any:
-    """A rung's kernel as a launch on aligned, row-major fp16 matrices would build it. Needs no GPU."""
+    """Compile a rung's kernel as a launch on aligned, row-major fp16 matrices would. This needs no GPU."""
     import triton
     import triton.language as tl
     from triton.backends.compiler import GPUTarget
@@ -73,10 +81,14 @@ def compile_for_amd(tile: Tile, target: str, **options: int) -> Any:
     constants = (
         tile.constants() | units | {"risks": None, "RAGGED": False, "SUM": tl.float32, "INDEX": tl.int32}
     )
-    signature = {
-        name: "constexpr" if name in constants else "*fp16" if name in "abc" else "i32"
-        for name in kernel.arg_names
-    }
+    signature = {}
+    for name in kernel.arg_names:
+        if name in constants:
+            signature[name] = "constexpr"
+        elif name in ("a", "b", "c"):
+            signature[name] = "*fp16"
+        else:
+            signature[name] = "i32"
     facts = {"i32": [["tt.divisibility", 16]], "*fp16": [["tt.divisibility", 16], ["tt.pointer_range", 32]]}
     hints = {(index,): facts[kind] for index, kind in enumerate(signature.values()) if kind in facts}
     return triton.compile(

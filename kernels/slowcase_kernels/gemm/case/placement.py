@@ -12,10 +12,11 @@ import torch
 from slowcase_kernels.common import compiler
 
 REPEATS = 5
+TIMEOUT_SECONDS = 600
 
 
 class _Memory:
-    """Shows torch some memory as a GPU's, and keeps its owner alive."""
+    """Some memory that torch sees as a GPU's, with its owner kept alive."""
 
     def __init__(self, owner: object, address: int, shape: Sequence[int]) -> None:
         self._owner = owner
@@ -28,26 +29,30 @@ class _Memory:
 
 
 def pinned(x: torch.Tensor) -> torch.Tensor:
+    """Return a copy in pinned host memory."""
     return torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x)
 
 
 def mapped(x: torch.Tensor) -> torch.Tensor:
-    """A GPU tensor with the values of an fp32 one, whose memory is the host's."""
+    """Return a GPU tensor with the values of an fp32 one, whose memory is the host's."""
     host = pinned(x)
     return torch.as_tensor(_Memory(host, host.data_ptr(), x.shape), device="cuda")
 
 
 def managed(n: int, count: int, prefetch: bool) -> list[torch.Tensor]:
-    """Matrices in managed memory that the host wrote last."""
-    size, (free, _) = 4 * n * n, torch.cuda.mem_get_info()
+    """Return `count` square matrices in managed memory that the host wrote last."""
+    size = 4 * n * n
+    free, _ = torch.cuda.mem_get_info()
     if count * size > free // 2:
         raise ValueError(
             f"{count} managed matrices of size {n} need {count * size / 2**30:.1f} GiB, over half of the "
             f"{free / 2**30:.1f} GiB that are free. Too much managed memory can hang a GPU."
         )
-    cuda, matrices = compiler.cupy().cuda, []
+    cuda = compiler.cupy().cuda
+    matrices = []
     for _ in range(count):
-        memory, values = cuda.ManagedMemory(size), torch.rand(n, n)
+        memory = cuda.ManagedMemory(size)
+        values = torch.rand(n, n)
         ctypes.memmove(memory.ptr, values.data_ptr(), size)
         if prefetch:
             memory.prefetch(cuda.Stream.null, device_id=torch.cuda.current_device())
@@ -56,6 +61,7 @@ def managed(n: int, count: int, prefetch: bool) -> list[torch.Tensor]:
 
 
 def _time_each_call(sizes: Sequence[int], memory: str) -> list[list[float]]:
+    """Time each of REPEATS calls at each size, in microseconds, as the reporter did."""
     largest = max(sizes)
     torch.set_float32_matmul_precision("highest")  # NVIDIA's containers switch TF32 on
     if memory == "device":
@@ -81,11 +87,12 @@ def _time_each_call(sizes: Sequence[int], memory: str) -> list[list[float]]:
 
 
 def reporters_method(sizes: Sequence[int], memory: str) -> Any:
-    """Each call's microseconds, from a fresh process. `memory` is device, managed or prefetched."""
+    """Return each call's microseconds, from a fresh process. `memory` is device, managed or prefetched."""
     command = [sys.executable, "-m", __name__, memory, *map(str, sizes)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
     if done.returncode:
-        raise RuntimeError(f"The fresh process failed: {done.stderr.strip().rpartition(chr(10))[2]}")
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        raise RuntimeError(f"The fresh process failed: {last_line}")
     return json.loads(done.stdout.splitlines()[-1])
 
 

@@ -1,1 +1,5 @@
-"""What only the casebook uses: the ladder of fixes, the peers and their inputs."""
+"""What only the casebook uses of the plasma report.
+
+`ladder.py` has the rungs from the reported program to `sheath`. `reported.cu` and `relax.c` are that
+program's kernels and its solver.
+"""

@@ -1,4 +1,4 @@
-"""From the reported program to `sheath`, one idea a rung."""
+"""The rungs from the reported program to `sheath`, one idea a rung."""
 
 import ctypes
 import shutil
@@ -15,15 +15,16 @@ from slowcase_kernels.plasma.model import Array, Plasma
 from slowcase_kernels.plasma.simulations import OnGpu, Resident, Streaming
 
 RESIDUAL = 1e-4  # V/m^2, at which the reported solver stops
+THREADS = 256
 
 
 @cache
 def _host_solver() -> ctypes.CDLL:
-    if not (compiler := shutil.which("cc")):
+    compiler = shutil.which("cc")
+    if not compiler:
         raise NotImplementedError("the reported solver needs a C compiler, and cc was not found")
-    return ctypes.CDLL(
-        str(shared_library([compiler, "-O2", "-fPIC"], read_source("plasma/case/relax.c"), ".c"))
-    )
+    library = shared_library([compiler, "-O2", "-fPIC"], read_source("plasma/case/relax.c"), ".c")
+    return ctypes.CDLL(str(library))
 
 
 def relax(plasma: Plasma, potential: Array, charge: Array) -> int:
@@ -33,12 +34,12 @@ def relax(plasma: Plasma, potential: Array, charge: Array) -> int:
 
 
 def as_records(x: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """reported.cu's 24-byte particles."""
+    """Return positions and velocities as reported.cu's 24-byte particles."""
     return torch.stack([x, v, torch.zeros_like(x)], dim=-1)
 
 
 def deposit(records: torch.Tensor, cells: int, loop: bool) -> torch.Tensor:
-    """The reported deposit on its own."""
+    """Run the reported deposit on its own, and return each node's weight."""
     weights = torch.zeros(cells + 1, dtype=torch.float32, device=records.device)
     _launch("deposit", loop, records, weights, weights, 0)
     return weights
@@ -46,21 +47,24 @@ def deposit(records: torch.Tensor, cells: int, loop: bool) -> torch.Tensor:
 
 @cache
 def reported_kernel(name: str, loop: bool = False) -> Kernel:
-    return Kernel("plasma/case/reported.cu", name, 256, defines(LOOP=loop))
+    """Return reported.cu's "deposit" or "push". With `loop`, it adds by compare-and-swap."""
+    return Kernel("plasma/case/reported.cu", name, THREADS, defines(LOOP=loop))
 
 
 def _launch(
     name: str, loop: bool, records: torch.Tensor, weights: torch.Tensor, field: torch.Tensor, kick: float
 ) -> None:
-    kernel, pointers = reported_kernel(name, loop), (t.data_ptr() for t in (records, weights, field))
+    kernel = reported_kernel(name, loop)
+    pointers = (tensor.data_ptr() for tensor in (records, weights, field))
     arguments = struct.pack("3Qd2I", *pointers, kick, len(records), len(weights) - 1)
     kernel.launch(records.get_device(), -(-len(records) // kernel.threads), arguments)
 
 
 class Reported(OnGpu):
-    """Float atomics on global memory, and an iterative solver on the host."""
+    """The reported program: float atomics on global memory, and an iterative solver on the host."""
 
-    name, loop = "as reported", False
+    name = "as reported"
+    loop = False
 
     def __init__(self, plasma: Plasma, particles: Array | None = None) -> None:
         super().__init__(plasma, particles)
@@ -72,7 +76,8 @@ class Reported(OnGpu):
     def _find_field(self) -> None:
         ions, electrons = (weights.cpu().double().numpy() for weights in self._weights)
         self._weights.zero_()
-        relax(self.plasma, self._potential, charge := ions - electrons)
+        charge = ions - electrons
+        relax(self.plasma, self._potential, charge)
         self._field_and_charge.copy_(torch.from_numpy(np.stack([model.field(self._potential), charge])))
 
     def _advance(self, steps: int) -> None:
@@ -84,14 +89,16 @@ class Reported(OnGpu):
                 _launch("push", False, records, weights, self._field, kick)
 
     def weights(self) -> Array:
+        """Return the particles of each species on each node, from the records' positions."""
         self.particles[:, 0, : self.plasma.particles] = self._records[:, :, 0]
         return super().weights()
 
 
 class ForcedLoop(Reported):
-    """The same, adding as the two AMD cards must."""
+    """The reported program, adding by compare-and-swap as the two AMD cards must."""
 
-    name, loop = "loop forced", True
+    name = "loop forced"
+    loop = True
 
 
 class DeviceSolve(Reported):
@@ -104,7 +111,10 @@ class DeviceSolve(Reported):
 
 
 class SharedDeposit(OnGpu):
-    """Blocks deposit in shared memory, in fixed point. Positions and velocities get arrays of their own."""
+    """A rung whose blocks deposit in shared memory, in fixed point.
+
+    Positions and velocities get arrays of their own.
+    """
 
     name = "shared deposit"
 

@@ -29,6 +29,7 @@ EVERYWHERE = [(0, 2**64 - 1)] * 2
 
 @cache
 def _library(source, name):
+    """Compile a kernel's source for the CPU, and load it."""
     access = {compiler.read_source("common/access.cuh"): Path(__file__).with_suffix(".h").read_text()}
     for old, new in (access | STAND_INS).items():
         source = source.replace(old, new)
@@ -39,11 +40,15 @@ def _library(source, name):
 
 
 def launch(kernel, blocks, arguments, shared_bytes, ranges=EVERYWHERE, writes=None):
-    """Counts the accesses that are misaligned, or outside `ranges`: one to write, and then those to read."""
+    """Run a kernel, and return how many of its accesses were misaligned or outside `ranges`.
+
+    The first range may be written, and the others read. `writes` gets a count for each byte of the first.
+    """
     memory = np.zeros(len(arguments) + 64, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :][: len(arguments)]
     aligned[:] = np.frombuffer(arguments, np.uint8)
-    bounds, counts = np.array(ranges, np.uint64), None if writes is None else writes.ctypes
+    bounds = np.array(ranges, np.uint64)
+    counts = None if writes is None else writes.ctypes
     emulate = _library(kernel.source, kernel.name).emulate
     return emulate(
         aligned.ctypes, blocks, shared_bytes or kernel.shared_bytes, bounds.ctypes, len(bounds), counts
@@ -51,17 +56,20 @@ def launch(kernel, blocks, arguments, shared_bytes, ranges=EVERYWHERE, writes=No
 
 
 def checked(launches, operands, out, scratch=()):
-    """Asserts that they read only the operands, and write each byte of `out` once and no other."""
+    """Assert that the launches read only the operands, and write each byte of `out` once and no other."""
     buffers = [np.zeros(size, np.uint8) for size in scratch]
     values = [value.data_ptr() if hasattr(value, "data_ptr") else value for value in (*operands, out)]
     values += [buffer.ctypes.data for buffer in buffers]
     storages = [value.untyped_storage() for value in (out, *operands) if hasattr(value, "data_ptr")]
     ranges = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
     writes = np.zeros(storages[0].nbytes(), np.uint8)
-    for one in launches:
-        assert launch(one.kernel, one.blocks, one.pack(values), one.shared_bytes, ranges, writes) == 0
+    for planned in launches:
+        assert (
+            launch(planned.kernel, planned.blocks, planned.pack(values), planned.shared_bytes, ranges, writes)
+            == 0
+        )
     steps = [*(stride * out.itemsize for stride in out.stride()), 1]
-    own = np.lib.stride_tricks.as_strided(
+    writes_to_out = np.lib.stride_tricks.as_strided(
         writes[out.storage_offset() * out.itemsize :], (*out.shape, out.itemsize), steps
     )
-    assert (own == 1).all() and writes.sum() == own.size
+    assert (writes_to_out == 1).all() and writes.sum() == writes_to_out.size

@@ -26,16 +26,19 @@ NAMES = [
 
 
 def write(path, mode, text):
+    """Write text to a file that is opened in this mode."""
     with open(path, mode) as file:
         file.write(text)
 
 
 def read(path):
+    """Return a file's text."""
     with open(path) as file:
         return file.read()
 
 
 def in_folder(path, text):
+    """Write a file from inside a folder, and return what can be seen from there."""
     start = os.getcwd()
     os.chdir(path)
     try:
@@ -46,6 +49,7 @@ def in_folder(path, text):
 
 
 def by_descriptor(path, text):
+    """Create a file through a folder's descriptor, and list that folder twice."""
     folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.close(os.open(text, os.O_CREAT, dir_fd=folder))
@@ -55,6 +59,7 @@ def by_descriptor(path, text):
 
 
 def everything():
+    """Yield each path under the working folder, with its type, and a file's mode and text."""
     for folder, folders, files in sorted(os.walk(".")):
         for name in sorted(folders + files):
             path = f"{folder}/{name}"
@@ -63,21 +68,21 @@ def everything():
 
 
 MOVES = [
-    *(lambda one, other, text, mode=mode: write(one, mode, text) for mode in ("w", "a", "x", "r+")),
-    lambda one, other, text: read(one),
-    lambda one, other, text: os.unlink(one),
-    lambda one, other, text: os.rmdir(one),
-    lambda one, other, text: shutil.rmtree(one),
-    lambda one, other, text: os.mkdir(one),
-    lambda one, other, text: os.rename(one, other),
-    lambda one, other, text: os.rename(one, other),
-    lambda one, other, text: os.symlink(os.path.basename(other) or "a", one),
-    lambda one, other, text: os.link(one, other),
-    lambda one, other, text: os.truncate(one, 1),
-    lambda one, other, text: os.path.isfile(one) and os.chmod(one, 0o700),
-    lambda one, other, text: sorted(os.listdir(one)),
-    lambda one, other, text: in_folder(one, text),
-    lambda one, other, text: by_descriptor(one, text),
+    *(lambda path, other, text, mode=mode: write(path, mode, text) for mode in ("w", "a", "x", "r+")),
+    lambda path, other, text: read(path),
+    lambda path, other, text: os.unlink(path),
+    lambda path, other, text: os.rmdir(path),
+    lambda path, other, text: shutil.rmtree(path),
+    lambda path, other, text: os.mkdir(path),
+    lambda path, other, text: os.rename(path, other),
+    lambda path, other, text: os.rename(path, other),
+    lambda path, other, text: os.symlink(os.path.basename(other) or "a", path),
+    lambda path, other, text: os.link(path, other),
+    lambda path, other, text: os.truncate(path, 1),
+    lambda path, other, text: os.path.isfile(path) and os.chmod(path, 0o700),
+    lambda path, other, text: sorted(os.listdir(path)),
+    lambda path, other, text: in_folder(path, text),
+    lambda path, other, text: by_descriptor(path, text),
 ]
 
 if __name__ == "__main__":
@@ -85,11 +90,13 @@ if __name__ == "__main__":
         os.chdir(str(seed))
         chance = random.Random(seed)
         for turn in range(25):
-            number, one, other = chance.randrange(len(MOVES)), chance.choice(NAMES), chance.choice(NAMES)
+            number = chance.randrange(len(MOVES))
+            path = chance.choice(NAMES)
+            other = chance.choice(NAMES)
             try:
-                outcome = MOVES[number](one, other, f"t{turn}")
+                outcome = MOVES[number](path, other, f"t{turn}")
             except OSError:
                 outcome = "refused"
-            print(seed, number, one, other, outcome)
+            print(seed, number, path, other, outcome)
         print(list(everything()))
         os.chdir("..")

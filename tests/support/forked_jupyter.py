@@ -20,6 +20,7 @@ _starting = threading.Lock()
 
 @cache
 def _server():
+    """Start the process that kernels are forked from, once."""
     variables = os.environ | {
         "MPLBACKEND": "module://matplotlib_inline.backend_inline",
         "OMP_NUM_THREADS": "1",
@@ -31,36 +32,32 @@ def _server():
 
 
 class Process:
-    """As much of Popen as jupyter_client uses."""
+    """A forked kernel, with as much of Popen's interface as jupyter_client uses."""
 
     stdin = stdout = stderr = None
 
     def __init__(self, command, env, cwd, stdout, **_):
+        arguments = command[command.index("-f") :]
+        variables = {"COMMAND": str(os.getpid()), **env}
+        request = json.dumps([arguments, variables, str(cwd), os.path.abspath(stdout.name)])
         with _starting:
-            print(
-                json.dumps(
-                    [
-                        command[command.index("-f") :],
-                        {"COMMAND": str(os.getpid()), **env},
-                        str(cwd),
-                        os.path.abspath(stdout.name),
-                    ]
-                ),
-                file=_server().stdin,
-                flush=True,
-            )
+            print(request, file=_server().stdin, flush=True)
             self.pid = int(_server().stdout.readline())
 
     def poll(self):
+        """Return None while the kernel runs, and then 0."""
         return None if psutil.pid_exists(self.pid) else 0
 
     def wait(self):
+        """Return at once, since the server is the kernel's parent."""
         return 0
 
     def send_signal(self, number):
+        """Send the kernel a signal."""
         os.kill(self.pid, number)
 
     def kill(self):
+        """End the kernel."""
         self.send_signal(signal.SIGKILL)
 
 
@@ -88,6 +85,7 @@ def _become_kernel(arguments, variables, folder, log):
 
 
 def _serve():
+    """Do the imports, and then fork a kernel for each line of input."""
     import gc
 
     import ipykernel.debugger

@@ -15,13 +15,15 @@ import torch
 from slowcase.assembly import amd
 
 GPU = torch.device("cuda", 0)
-PRODUCTS = ("mm", "matmul", "__matmul__")
+MATMULS = ("mm", "matmul", "__matmul__")
 READS = ("cpu", "item", "tolist", "numpy", "__int__", "__float__", "__bool__", "__index__")
-launched = []  # the names of our kernels, and "TF32" for a product of torch's that used it
+launched = []  # the names of our kernels, and "TF32" for a matmul of torch's that used it
 _places = itertools.count(1)
 
 
 class Card(NamedTuple):
+    """The facts about a GPU that the code asks for."""
+
     name: str
     arch: str
     sms: int
@@ -32,6 +34,7 @@ class Card(NamedTuple):
     gbs: int
 
     def properties(self):
+        """Return what `torch.cuda.get_device_properties` would."""
         digits = "94" if self.arch == "gfx942" else self.arch[3:]
         return SimpleNamespace(
             name=f"simulated {self.name}",
@@ -60,19 +63,23 @@ def _names_the_gpu(value):
 
 
 def _property(tensor, name):
+    """Answer a question about where a hollow tensor is."""
     storage = tensor.untyped_storage()
     is_pinned = hasattr(storage, "is_pinned_memory")
     if name == "data_ptr":
         address = vars(storage).setdefault("address", next(_places) % (1 << 20) << 40)
         return address + tensor.storage_offset() * tensor.itemsize
     device = torch.device("cpu") if is_pinned else GPU
-    answers = {"device": device, "is_cuda": not is_pinned, "get_device": -is_pinned}
+    answers = {"device": device, "is_cuda": not is_pinned, "get_device": -1 if is_pinned else 0}
     return answers.get(name, is_pinned)
 
 
 class Hollow(torch.overrides.TorchFunctionMode):
+    """A mode that puts the GPU's tensors on the meta device, and says that they are on the GPU."""
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, kwargs = function.__name__, dict(kwargs or {})
+        name = function.__name__
+        kwargs = dict(kwargs or {})
         name = function.__self__.__name__ if name == "__get__" else name
         first = args[0] if args else None
         if function is torch.device:
@@ -88,14 +95,16 @@ class Hollow(torch.overrides.TorchFunctionMode):
                 return torch.empty_like(first)
             if name == "equal":
                 return True
-            if name in PRODUCTS and first.dtype == torch.float32:
-                launched.extend(["TF32"] if torch.backends.cuda.matmul.fp32_precision == "tf32" else [])
+            is_fp32_matmul = name in MATMULS and first.dtype == torch.float32
+            if is_fp32_matmul and torch.backends.cuda.matmul.fp32_precision == "tf32":
+                launched.append("TF32")
         if kwargs.pop("pin_memory", False):
             pinned = function(*args, **kwargs, device="meta")
             pinned.untyped_storage().is_pinned_memory = True
             return pinned
         if kwargs.get("device") == "meta":
-            (plain := function(*args, **kwargs)).untyped_storage().is_on_no_device = True
+            plain = function(*args, **kwargs)
+            plain.untyped_storage().is_on_no_device = True
             return plain
         if _names_the_gpu(kwargs.get("device")) or isinstance(kwargs.get("device"), int):
             kwargs["device"] = "meta"
@@ -169,6 +178,7 @@ def _cupy(card):
 
 
 def triton_driver(card):
+    """Return a driver for Triton that compiles for the card, and only notes each launch."""
     from triton.backends.compiler import GPUTarget
 
     is_amd = card.arch.startswith("gfx")
@@ -187,7 +197,7 @@ def triton_driver(card):
 
 
 def install(card):
-    """Before slowcase_kernels is imported, and for the rest of the process."""
+    """Put the card in place for the rest of the process. Call it before slowcase_kernels is imported."""
     import triton
 
     triton.runtime.driver.set_active(triton_driver(card))

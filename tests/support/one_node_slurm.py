@@ -41,16 +41,19 @@ GPUS = "Name=gpu Type=pretend File=/dev/zero\nName=gpu Type=pretend File=/dev/fu
 
 
 def ask(*command):
+    """Run a command, and return what it printed."""
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
 def free_ports():
+    """Return two ports that are free on the loopback interface."""
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         return first.getsockname()[1], second.getsockname()[1]
 
 
 @contextmanager
 def daemon(folder, *command):
+    """Keep a command running for the length of a `with` block, with its log in the folder."""
     with open(folder / f"{command[0]}.log", "w") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log)
     try:
@@ -62,6 +65,7 @@ def daemon(folder, *command):
 
 @contextmanager
 def running():
+    """Keep a Slurm running for the length of a `with` block, or skip the test if none can start."""
     if os.geteuid() or not all(map(shutil.which, ("munged", "slurmctld", "slurmd", "sbatch"))):
         pytest.skip("needs Slurm and munge installed, and root to start them")
     with ExitStack() as stack:

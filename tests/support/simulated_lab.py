@@ -141,7 +141,7 @@ def install(name):
     hollow_gpu.install(card)
     from slowcase_kernels.common import calls, native, tensor_maps
     from slowcase_kernels.elementwise.case import peers
-    from slowcase_kernels.gemm.case import peers as products_peers
+    from slowcase_kernels.gemm.case import peers as matmul_peers
 
     native._load = lambda build: build.set_exception(NotImplementedError("C++ cannot see a simulated GPU"))
     calls.CALM_SECONDS = 0  # simulated cases follow each other at once
@@ -161,7 +161,7 @@ def install(name):
     timeline.wall_us = lambda call, repeats=1: (call(), 1.0)[1]
     machine._nvml_handle = lambda device: None
     tuned = SimpleNamespace(cublasSetStream_v2=lambda *_: 0, cublasGemmEx=lambda *_: 0)
-    products_peers._cublas = lambda: (tuned, None)
+    matmul_peers._cublas = lambda: (tuned, None)
     tensor_maps.encode = lambda *_: bytes(128)
     if "TF32 on" in oddities:
         torch.set_float32_matmul_precision("high")

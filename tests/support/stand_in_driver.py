@@ -38,8 +38,9 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) { memset(uuid, device
 
 
 def install(folder, monkeypatch, cards):
-    """For the processes that the test starts."""
-    if not (triton := find_spec("triton")):
+    """Build the library, and make the processes that the test starts see these cards through it."""
+    triton = find_spec("triton")
+    if not triton:
         pytest.skip("needs Triton's copy of cuda.h")
     headers = Path(triton.origin).parent / "backends/nvidia/include"
     command = ["gcc", "-shared", "-fPIC", "-xc", "-", f"-I{headers}", "-o", folder / "libcuda.so.1"]

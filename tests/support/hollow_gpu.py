@@ -139,6 +139,7 @@ def _torch(card):
     torch.cuda._sleep = lambda ticks: launched.append("spin_kernel")
     torch.compile = lambda function, **_: function
     torch._C._cuda_getCurrentRawStream = lambda *_: 0
+    torch._C._cuda_hasPrimaryContext = lambda device: True
     torch.version.hip, torch.version.cuda = ("7.0", None) if card.arch.startswith("gfx") else (None, "13.0")
     Hollow().__enter__()
 

@@ -9,7 +9,6 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 from cause_trials import Trial, known, planted, public_kernels, public_libraries
 
 import slowcase as sc
+from slowcase.casebook import migrations, recording
 from slowcase.files import read_json
 from slowcase.results.explanation import explain
 
@@ -24,6 +24,7 @@ Makers = dict[str, Callable[[], Trial]]
 
 
 def by_name(*makers: Callable[[], Trial]) -> Makers:
+    """Return the makers of trials by their names."""
     return {make.__name__.replace("_", " "): make for make in makers}
 
 
@@ -35,24 +36,28 @@ SETS: dict[str, Callable[[], Makers]] = {
 
 
 def attempt(trial: Trial) -> dict[str, Any]:
+    """Race and explain a trial, and return its evidence."""
     result = sc.race({"slow": trial.slow, "fast": trial.fast}, trial.inputs, budget=0.1, **trial.options)
     result.speedup("fast", over="slow")  # raises if either was wrong
     (case,) = result.cases
     assert result._investigate
-    evidence = result._investigate({}, ("slow", "fast"), False)
-    found = [cause.kind for cause in explain(case, ("slow", "fast"), evidence).causes]
+    evidence = result._investigate(case, ("slow", "fast"), False)
+    kinds = [cause.kind for cause in explain(case, ("slow", "fast"), evidence).causes]
     return {
         "cause": trial.cause,
-        "found": found,
+        "found": kinds,
         "source": trial.source,
-        "case": asdict(case),
-        "evidence": evidence,
+        "format": migrations.FORMAT,
+        "case": recording.case_as_json(case),
+        "evidence": recording.as_json(evidence),
     }
 
 
 def main(folder: Path, *words: str) -> int:
+    """Run the sets and trials that the words name, or all, and return the exit status."""
     warnings.filterwarnings("ignore", "In this race")
-    misses, names = 0, [word for word in words if word not in SETS]
+    misses = 0
+    names = [word for word in words if word not in SETS]
     for chosen in [word for word in words if word in SETS] or SETS:
         path = folder / f"{chosen}.json"
         kept = {trial["name"]: trial for trial in read_json(path) or ()}
@@ -66,7 +71,8 @@ def main(folder: Path, *words: str) -> int:
                 misses += 1
                 continue
             print(f"{name}: expected {trial['cause']}, found {trial['found']}", flush=True)
-            misses += next(iter(trial["found"]), None) != trial["cause"]
+            if next(iter(trial["found"]), None) != trial["cause"]:
+                misses += 1
             path.write_text("[\n" + ",\n".join(map(json.dumps, kept.values())) + "\n]\n")
     return int(misses > 0)
 

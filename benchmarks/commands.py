@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from slowcase.racing.versus import measure
+from slowcase.racing.command_races import measure
 from slowcase.results.versus import Versus
 
 PROGRAMS = Path(__file__).with_name("programs")

@@ -140,8 +140,8 @@ def with_tiling(tiling: Tiling) -> Matmul:
 
 def tilings(m: int, n: int, k: int) -> Row:
     """Race the cost model's favourite tilings, and return their times with what it expects of each."""
-    sizes = costs.Product(m, n, k, k, k if (m, n, k) in SKINNY else n)
-    cost = partial(costs.cost, product=sizes, sms=torch.cuda.get_device_properties().multi_processor_count)
+    sizes = costs.Matmul(m, n, k, k, k if (m, n, k) in SKINNY else n)
+    cost = partial(costs.cost, matmul=sizes, sms=torch.cuda.get_device_properties().multi_processor_count)
     tried = sorted(costs.suitable(sizes), key=cost)[:TILINGS]
     contenders = {"tuned": peers.tuned_cublas, "matmul": matmul} | {
         str(tiling): with_tiling(tiling) for tiling in tried

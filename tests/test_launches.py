@@ -15,12 +15,12 @@ from simulated_lab import H100
 
 from slowcase_kernels.common import compiler, runtime, tensor_maps
 from slowcase_kernels.common.calls import Call
+from slowcase_kernels.common.maps.mapping import Array, Element, Map, Shape
 from slowcase_kernels.common.plans import Scalar
 from slowcase_kernels.concat import launches, plans
 from slowcase_kernels.concat.case import ladder as joins
 from slowcase_kernels.elementwise import planning
 from slowcase_kernels.elementwise.case import ladder as maps
-from slowcase_kernels.elementwise.mapping import Array, Element, Map, Shape
 from slowcase_kernels.gemm import hopper, split_fp32, triton_kernels, triton_launches
 from slowcase_kernels.gemm.tiling import Tiling
 from slowcase_kernels.plasma import simulations
@@ -83,12 +83,12 @@ def test_transform(packed):
     scalars = [Scalar(slot, c_type) for slot, c_type in enumerate(mapped.scalars, 3)]
     mapped.planned(5003, arrays, scalars, None).run(-1, [4096 + 120, 8192 + 120, 64, 1.5, 2.5, -1])
     fields = {"out": 4224, "head": 2, "packs": 1250, "tail": 1, "x0": 8320, "x1": 64}
-    packed("elementwise/map.cu", fields | {"s0": 1.5, "s1": 2.5, "s2": 2**32 - 1}, blocks=5)
+    packed("common/maps/map.cu", fields | {"s0": 1.5, "s1": 2.5, "s2": 2**32 - 1}, blocks=5)
 
 
 def test_transform_with_strides(packed):
     a, b = torch.ones(40, 96), torch.ones(96, 40)
-    for file, other, extent in [("elementwise/strided.cu", a[0], 3840), ("elementwise/turned.cu", b.T, 40)]:
+    for file, other, extent in [("common/maps/strided.cu", a[0], 3840), ("common/maps/turned.cu", b.T, 40)]:
         out = planning.plan("a * s + b", "abs", Call([a, other, 2.5], 0, None)).run([a, other, 2.5])
         fields = {"out": out, "x0": a, "x1": other, "s0": 2.5, "width": 96, "extent": extent}
         packed(file, fields | {"out_strides[1]": 96, "x1_strides[0]": other.stride(-1)})
@@ -135,7 +135,7 @@ def test_a_table_too_long_for_a_launch_is_uploaded_first(packed):
 def test_a_half_precision_product(packed, splits):
     operands = tuple(hopper.Operand.of((rows, 1024), (1024, 1)) for rows in (256, 384))
     out, tiling = torch.empty(256, 384, dtype=torch.float16), Tiling(rows=128, consumers=2, splits=splits)
-    product = hopper.HalfProduct(
+    product = hopper.HalfMatmul(
         (256, 384, 1024), operands, tensor_maps.Matrix(384, 256, 384), out.dtype, tiling, 132, biased=True
     )
     for launch in product.launches(hopper.Slots(*range(5)), out.stride()):
@@ -151,7 +151,7 @@ def test_a_half_precision_product(packed, splits):
 
 
 def test_a_single_precision_product(packed):
-    product = split_fp32.SplitProduct(torch.ones(256, 64), torch.ones(64, 512), 132)
+    product = split_fp32.SplitMatmul(torch.ones(256, 64), torch.ones(64, 512), 132)
     launch = product._from_parts(128, 64, torch.ones(128, 448))
     launch.run(-1, [0, 0, out := 1 << 20, a_parts := 2 << 20, b_parts := 3 << 20, counters := 4 << 20])
     fields = {"problem.a.opaque[0]": a_parts + 128 * 256, "problem.b.opaque[0]": b_parts + 64 * 256}
@@ -168,7 +168,7 @@ def test_a_plan_holds_the_binaries_that_triton_would_launch(monkeypatch):
         triton_launches, "launch", lambda *given, **constants: asked.append((given, constants))
     )
     a, b = torch.ones(300, 301)[:, 1:], torch.ones(300, 512)
-    split_fp32.SplitProduct(a, b, 132).block(slice(0, 300), slice(0, 512), torch.ones(300, 512))
+    split_fp32.SplitMatmul(a, b, 132).block(slice(0, 300), slice(0, 512), torch.ones(300, 512))
     assert len(asked) == 6
     for (name, blocks, arguments), constants in asked:
         given = dict(arguments)

@@ -1,8 +1,9 @@
 """Find out why GPU code is slow, and how fast it could be. docs/api.md lists the public names.
 
 `profile` says where one program's time goes, and its `verify` checks and races remedies. `race` times several
-functions fairly, and its `explain` names the cause of a gap. `read` takes other tools' results, `disassemble` shows a
-kernel's machine code, and a `Lab` records all of these for a notebook, so that it replays with no GPU.
+functions fairly, and its `explain` names the cause of a gap. `read` takes other tools' results, `disassemble`
+shows a kernel's machine code, and a `Lab` records all of these for a notebook, so that it replays with no
+GPU.
 """
 
 from importlib import import_module

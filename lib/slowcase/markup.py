@@ -10,9 +10,20 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
-VERDICTS = {True: "Holds", False: "Does not hold", None: "Does not apply"}
 _MARKDOWN = mistune.create_markdown(escape=True, plugins=["table"])
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+|inf)(e[+-]?\d+)?", re.IGNORECASE)
+
+
+def plain(text: object) -> str:
+    """Return the text with spaces for its control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text))
+
+
+def verdict(holds: bool | None) -> str:
+    """Return what a page says of a claim."""
+    if holds is None:
+        return "Does not apply"
+    return "Holds" if holds else "Does not hold"
 
 
 def markdown(text: str) -> str:

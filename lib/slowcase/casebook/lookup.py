@@ -35,12 +35,14 @@ class Index:
             if self._recording.arguments_hold_variables:
                 passed = {key: value for key, value in stored.arguments.items() if key in asked}
             else:
-                passed = {key: value for key, value in stored.arguments.items() if key != REPEAT or key in asked}
+                passed = {
+                    key: value for key, value in stored.arguments.items() if key != REPEAT or key in asked
+                }
             table.setdefault(frozen(passed), []).append(stored)
         return table
 
     def find(self, section: Section, name: str, arguments: Json) -> list[Any]:
-        """Return the measurements with this name and these arguments, in the order in which they were made."""
+        """Return the measurements with this name and these arguments, earliest first."""
         everything = getattr(self._recording, section)
         shape = section, name, frozenset(arguments)
         if shape not in self._tables:
@@ -53,7 +55,9 @@ class Index:
             names = dict.fromkeys(stored.name for stored in everything)
             raise NotRecorded(str(unknown(f"recorded {NOUNS[section]}", name, names)))
         recorded = " or ".join(others[:MOST_LISTED])
-        raise NotRecorded(f"The {NOUNS[section]} {name!r} was recorded with {recorded}, not {_briefly(arguments)}.")
+        raise NotRecorded(
+            f"The {NOUNS[section]} {name!r} was recorded with {recorded}, not {_briefly(arguments)}."
+        )
 
 
 def _as_tuples(value: Any) -> Any:
@@ -88,6 +92,7 @@ def _axes(cases: Sequence[Case]) -> str:
 
 def _briefly(arguments: Json) -> str:
     shown = {
-        key: textwrap.shorten(str(value), LONGEST_VALUE, placeholder=" ...") for key, value in arguments.items()
+        key: textwrap.shorten(str(value), LONGEST_VALUE, placeholder=" ...")
+        for key, value in arguments.items()
     }
     return describe(shown) if shown else "no arguments"

@@ -116,7 +116,8 @@ def _stalls(facts: Json, entry: Json, traced_us: float) -> list[Json]:
     pageable_us = sum(
         operation["us"]
         for operation in facts.get("operations", ())
-        if "Pageable" in "".join(operation["kernels"]) and operation["bytes"] >= LARGE_COPY * operation["calls"]
+        if "Pageable" in "".join(operation["kernels"])
+        and operation["bytes"] >= LARGE_COPY * operation["calls"]
     )
     take(scale * pageable_us, "pageable upload")  # the host copies them once more
     launches = sum(kernel["count"] for kernel in facts["kernels"])

@@ -35,14 +35,14 @@ PROTOCOLS = {
     "races": Protocol(
         "the stopwatch",
         number="2",
-        fingerprint="races",
+        fingerprint="b5d5b617c718ed353012128b",
         files="""timing.py gpu/device.py gpu/tracer.py
         racing/contender.py racing/sampling.py racing/sustained.py""",
     ),
     "profiles": Protocol(
         "the profiler",
         number="2",
-        fingerprint="profiles",
+        fingerprint="c528b0a8a642884504620e94",
         files="""gpu/ceilings.py
         tracing/host.py tracing/idle.py tracing/launched.py tracing/pace.py tracing/patterns.py
         tracing/summary.py tracing/watch.py tracing/work.py
@@ -52,7 +52,7 @@ PROTOCOLS = {
     "commands": Protocol(
         "the timing of commands",
         number="1",
-        fingerprint="commands",
+        fingerprint="08eb207fa90ede34c4394b84",
         files="""gpu/injection.py gpu/native/tracing.c process/runner.py process/warden.py
         racing/commands.py racing/command_races.py""",
     ),

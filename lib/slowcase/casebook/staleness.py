@@ -93,7 +93,7 @@ def has_measured(recording: Recording, value: Any) -> bool:
 
 
 def _is_a_choice(recording: Recording, then: Any, now: Any) -> bool:
-    """Say whether `then` lists a race's cases or contenders, or a probe's arguments, and `now` some of them."""
+    """Say whether `then` lists recorded cases, contenders or arguments, and `now` some of them."""
     if not (isinstance(then, list) and isinstance(now, list) and set(frozen(now)) < set(frozen(then))):
         return False
     return has_measured(recording, then)

@@ -1,4 +1,8 @@
-"""The command. It imports nothing heavy until the arguments have been read."""
+"""The `slowcase` command. It imports nothing heavy until the arguments have been read.
+
+arguments.py reads them. `run` and `record` go to running/. profiling.py, versus.py, file_commands.py,
+authoring.py and listing.py carry out the others, and saved_pages.py writes the pages of the first two.
+"""
 
 import argparse
 import io
@@ -9,7 +13,6 @@ from slowcase.cli.arguments import parse
 from slowcase.errors import UsageError
 
 EXIT_USAGE, EXIT_INTERRUPTED, EXIT_PIPE = 2, 130, 141
-HINTS = ("unit", "flops", "bytes", "axes", "contenders", "counter", "decimal")
 
 
 def _run(args: argparse.Namespace, names: list[str]) -> int:
@@ -50,15 +53,9 @@ def _dispatch(args: argparse.Namespace, rest: list[str]) -> int:
 
         return versus.versus(args)
     if args.command in ("read", "compare"):
-        from slowcase.cli import file_commands, profiling
-        from slowcase.tracing.files import is_trace
+        from slowcase.cli import file_commands
 
-        if args.command == "compare" and (is_trace(args.old) or is_trace(args.new)):
-            return profiling.compare(args.old, args.new, args.threshold)
-        hints = {name: getattr(args, name) for name in HINTS}
-        if args.command == "read":
-            return file_commands.show_file(args.file, args.csv, **hints)
-        return file_commands.compare_files(args.old, args.new, args.threshold, **hints)
+        return file_commands.show_file(args) if args.command == "read" else file_commands.compare(args)
     if args.command == "doctor":
         from slowcase.lab import doctor
 
@@ -71,6 +68,7 @@ def _dispatch(args: argparse.Namespace, rest: list[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Carry out a command line, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the terminal cannot show
     try:

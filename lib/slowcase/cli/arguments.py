@@ -5,11 +5,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import slowcase
+
 SHIELD = "\0"  # put before a value so that argparse takes it for no option; no argument can hold it
 MAX_SECONDS = 1e7
 MAX_PERCENTAGE = 1e6
 MIN_RUNS = 6  # which an interval needs
 MAX_RUNS = 10_000
+AS_JSON = "print one JSON object in place of the text"
 MINUTES_A_DAY = 24 * 60
 # With any of these options of sbatch, slowcase could not follow its jobs.
 REFUSED_SBATCH_OPTIONS = (
@@ -101,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "slowcase", description="Why is this GPU code slow, and how fast could it be?"
     )
+    parser.add_argument("--version", action="version", version=f"slowcase {slowcase.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run investigations into HTML pages; replays without a GPU")
     record = commands.add_parser("record", help="run investigations live, and keep the measurements")
@@ -119,7 +123,9 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument(
         "target", nargs="?", metavar="SCRIPT.py|TRACE", help="a trace is from torch's profiler"
     )
-    profile.add_argument("--csv", action="store_true", help="print the kernels' times, and write no page")
+    printing = profile.add_mutually_exclusive_group()
+    printing.add_argument("--csv", action="store_true", help="print the kernels' times, and write no page")
+    printing.add_argument("--json", action="store_true", help=AS_JSON)
     profile.add_argument(
         "--keep-writes",
         action="store_true",
@@ -168,6 +174,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--threshold", type=percentage, default=0.05, help="the slowdown allowed; default: 5%%"
         )
+        command.add_argument("--json", action="store_true", help=AS_JSON)
     for command in (read, compare):
         command.add_argument("--unit", help="of a table that gives none, such as TFLOPS, GB/s or ms")
         for work in ("flops", "bytes"):

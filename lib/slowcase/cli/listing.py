@@ -25,5 +25,5 @@ def list_investigations(names: Sequence[str]) -> int:
             changed = recorded.changed_parameters(defaults)
             given = f", with {describe(changed)}" if changed else ""
             state = f", stale ({stale} changed)" if stale else ""
-            print(f"  --source {label}: {recorded.machine['name']}, {recorded.date[:10]}{given}{state}")
+            print(f"  --source {label}: {recorded.machine.name}, {recorded.date[:10]}{given}{state}")
     return 0

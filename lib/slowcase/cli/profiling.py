@@ -1,39 +1,37 @@
-"""What `slowcase profile` does, and `slowcase compare` for two traces."""
+"""What `slowcase profile` does."""
 
 import argparse
 import re
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from slowcase import markup
-from slowcase.casebook import recording
-from slowcase.cli import file_commands, saved_pages
-from slowcase.cli.saved_pages import printable
-from slowcase.errors import UsageError
-from slowcase.files import write_atomically
+from slowcase.casebook import protocols, recording
+from slowcase.cli import saved_pages
+from slowcase.cli.file_commands import print_report
+from slowcase.model.measurements import Machine
 from slowcase.model.step import Step
-from slowcase.profiling import command, comparing, entry
+from slowcase.profiling import command, entry
 from slowcase.profiling.result import Profile
 from slowcase.racing.commands import program_of
-from slowcase.reading.quotes import plain
 from slowcase.running import batch, signals
 from slowcase.site import ownership
-from slowcase.tracing import files as traces
 
+LONGEST_STEM = 100
 NOTEBOOK = Path(entry.__file__).with_name("profile.ipynb")
 
 
 def _page_for(target: Path, out: Path) -> str:
-    """Before a long run, and not after it."""
+    """Return the name of the target's page. If that cannot be written, raise now, before a long run."""
     batch.prepare(out)
     stem = re.sub(r"[^\w.-]+", "_", re.sub(r"(\.pt\.trace)?(\.json)?(\.gz)?$|\.py$", "", target.name))
-    page = f"{stem.lstrip('.')[:100]}-profile"
+    page = f"{stem.lstrip('.')[:LONGEST_STEM]}-profile"
     page += ownership.suffix(out, page, target)
     ownership.check(out, page)
-    saved_pages.check_is_ours(out / f"{page}.json", traces.SAVED)
+    saved_pages.check_is_ours(out / f"{page}.json", recording.SAVED_PROFILE)
     return page
 
 
@@ -50,43 +48,33 @@ def _step(args: argparse.Namespace, words: Sequence[str]) -> Step:
         return command.profile(_line(words), args.timeout, args.keep_writes)
 
 
+def _save_with_its_page(step: Step, program: Path, page: str, out: Path) -> int:
+    path = out / f"{page}.json"
+    if earlier := saved_pages.set_aside(path):
+        line = shlex.join(["slowcase", "compare", str(earlier), str(path)])
+        print(f"The profile before this one is kept. To compare them: {line}", flush=True)
+    profiles = [recording.Stored("", {}, step)]
+    saved = recording.Recording(
+        recording.SAVED_PROFILE, recording.now(), Machine(step.device, {}), profiles=profiles
+    )
+    saved.protocols = protocols.used_by(saved)
+    recording.write(path, saved)
+    parameters = {"target": path.name, "name": markup.plain(program.name), "date": saved.date}
+    return saved_pages.write(NOTEBOOK, parameters, page, out)
+
+
 def profile(args: argparse.Namespace, words: Sequence[str]) -> int:
     """Print a profile, and write its page. `words` are the target's arguments, or else a command."""
     if args.csv:
         step = _step(args, words)
         table = Profile(step).kernels.round(4)
         sys.stdout.write(markup.to_csv([table.columns, *table.itertuples(False)]))
-        print(printable("\n".join(step.notes)), file=sys.stderr)
+        print(*map(markup.plain, step.notes), sep="\n", file=sys.stderr)
         return 0
     program = Path(args.target) if args.target else program_of(_line(words))
     page = _page_for(program, args.out)
     step = _step(args, words)
-    print(printable(repr(Profile(step))), end="\n\n", flush=True)
-    saved = args.out / f"{page}.json"
-    if earlier := saved_pages.set_aside(saved):
-        line = shlex.join(["slowcase", "compare", str(earlier), str(saved)])
-        print(f"The profile before this one is kept. To compare them: {line}", flush=True)
-    probe = {"name": traces.PROBE, "arguments": {}, "value": asdict(step)}
-    machine, date = {"name": step.device, "versions": {}}, recording.now()
-    write_atomically(saved, recording.Recording(traces.SAVED, date, machine, probes=[probe]).to_text())
-    parameters = {"target": saved.name, "name": plain(program.name), "date": date}
-    return saved_pages.write(NOTEBOOK, parameters, page, args.out)
-
-
-def compare(old: str, new: str, threshold: float) -> int:
-    for path in (old, new):
-        if not traces.is_trace(path):
-            cause = "is not a trace" if Path(path).is_file() else "is not a file"
-            raise UsageError(f"A trace can be compared only with another, and {path} {cause}.")
-    before, after = comparing.alike(traces.read(Path(old)), traces.read(Path(new)))
-    print(
-        printable(
-            file_commands.as_text(
-                comparing.table(before, after).round({"old_us": 1, "new_us": 1, "change_us": 1, "ratio": 3})
-            )
-        )
-    )
-    print("", *map(plain, comparing.totals(before, after)), sep="\n")
-    outcome, has_failed = comparing.verdict(before, after, threshold)
-    print(f"\nEach side is one sample, so there is no interval.\n{outcome}")
-    return file_commands.EXIT_REGRESSION if has_failed else 0
+    print_report(Profile(step), args.json)
+    with redirect_stdout(sys.stderr if args.json else sys.stdout):
+        print()
+        return _save_with_its_page(step, program, page, args.out)

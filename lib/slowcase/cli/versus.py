@@ -3,32 +3,20 @@
 import argparse
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from slowcase.casebook import recording
+from slowcase.casebook import protocols, recording
 from slowcase.cli import saved_pages
-from slowcase.cli.file_commands import EXIT_REGRESSION
+from slowcase.cli.file_commands import EXIT_REGRESSION, print_report
 from slowcase.errors import UsageError
-from slowcase.files import write_atomically
-from slowcase.racing import versus as racing
+from slowcase.racing import command_races
 from slowcase.results import versus as judging
-from slowcase.results.result import Result
 from slowcase.running import batch, signals
 from slowcase.site import index, ownership
 from slowcase.site.summaries import Summary
 
 NOTEBOOK = Path(judging.__file__).with_name("versus.ipynb")
-PAGE, SAVED = "versus", "(versus)"
-
-
-def _save(path: Path, result: Result, date: str, probes: list[dict[str, Any]]) -> None:
-    assert result.machine
-    race = {"name": "", "arguments": {}, "cases": list(map(recording.case_as_json, result.cases))}
-    saved = recording.Recording(SAVED, date, asdict(result.machine), races=[race], probes=probes)
-    saved_pages.set_aside(path)
-    write_atomically(path, saved.to_text())
+PAGE = "versus"
 
 
 def _withdraw(out: Path, files: list[Path]) -> None:
@@ -46,22 +34,26 @@ def versus(args: argparse.Namespace) -> int:
     """Race two commands, print the verdict, and write the page and the result files."""
     batch.prepare(args.out)
     ownership.check(args.out, PAGE)
-    both, *sides = files = [args.out / f"{PAGE}{ending}.json" for ending in ("", "-a", "-b")]
+    files = [args.out / f"{PAGE}{ending}.json" for ending in ("", "-a", "-b")]
     for path in files:
-        saved_pages.check_is_ours(path, SAVED)
+        saved_pages.check_is_ours(path, recording.SAVED_VERSUS)
     lines = [args.a, args.b]
     titles = lines if args.show_arguments else args.labels
     try:
         with signals.as_interrupts():
-            data = racing.measure(lines, args.runs, args.timeout, args.same_output, titles)
+            race = command_races.measure(lines, args.runs, args.timeout, args.same_output, titles)
     except (UsageError, KeyboardInterrupt):
         _withdraw(args.out, files)
         raise
-    found, date = judging.Versus(data, args.threshold), recording.now()
-    print(saved_pages.printable(repr(found)), flush=True)
-    _save(both, found.both(), date, [{"name": PAGE, "arguments": {}, "value": data}])
-    for side, path in enumerate(sides):
-        _save(path, found.side(side), date, [])
+    verdict = judging.Versus(race, args.threshold)
+    print_report(verdict, args.json)
+    results = verdict.both(), verdict.side(0), verdict.side(1)
+    saved = [result.as_recording(recording.SAVED_VERSUS) for result in results]
+    saved[0].command_races = [recording.Stored("", {}, race)]
+    for path, each in zip(files, saved, strict=True):
+        each.protocols = protocols.used_by(saved[0])
+        saved_pages.set_aside(path)
+        recording.write(path, each)
     with redirect_stdout(sys.stderr):  # so that the verdict stays the last line
-        saved_pages.write(NOTEBOOK, {"saved": both.name, "threshold": args.threshold}, PAGE, args.out)
-    return EXIT_REGRESSION if found.comparison.regressions or found.comparison.lost else 0
+        saved_pages.write(NOTEBOOK, {"saved": files[0].name, "threshold": args.threshold}, PAGE, args.out)
+    return EXIT_REGRESSION if verdict.comparison.fails else 0

@@ -20,7 +20,9 @@ def as_contender(step: Step, name: str, case: Case, moved_bytes: float) -> Step:
     time_us, host_us, wall_us = (
         statistics.median(samples) / 1e3 for samples in (entry.time_ns, entry.host_ns, entry.end_to_end_ns)
     )
-    if not entry.held:  # only traced calls give its time, and tracing slows a copy that the host takes part in
+    if (
+        not entry.held
+    ):  # only traced calls give its time, and tracing slows a copy that the host takes part in
         time_us = min(time_us, wall_us)
     traced_us = step.busy_us or sum(operation.us for operation in step.operations)
     if traced_us > time_us:
@@ -53,7 +55,9 @@ class Gap:
         """The gap end to end, or that in kernel time if it is larger."""
         if not self.on_host:
             return self.kernel_us
-        return max(self.kernel_us, self.slow.wall_us - (self.fast.wall_us if self.fast else self.slow.least_us()))
+        return max(
+            self.kernel_us, self.slow.wall_us - (self.fast.wall_us if self.fast else self.slow.least_us())
+        )
 
     @property
     def pairs(self) -> list[pairs.Pair]:
@@ -67,7 +71,9 @@ class Gap:
         if not fast:
             return slow.time_us <= slow.wall_us / 2
         # On a log scale, the ratio of kernel times is then over half of the ratio end to end.
-        is_mostly_in_kernels = self.on_gpu and slow.time_us > math.sqrt(slow.wall_us / fast.wall_us) * fast.time_us
+        is_mostly_in_kernels = (
+            self.on_gpu and slow.time_us > math.sqrt(slow.wall_us / fast.wall_us) * fast.time_us
+        )
         if is_mostly_in_kernels and slow.kernel_launches <= fast.kernel_launches:
             return False
         return host_us(slow) >= SLOWER_HOST * host_us(fast)
@@ -81,6 +87,8 @@ class Gap:
 
     def causes(self) -> list[Finding]:
         """Return the few findings that account for most of it."""
-        stakes = ranking.Stakes(self._us_for, ranking.LEAST_SHARE_OF_A_GAP, ranking.ENOUGH_OF_A_GAP * self.kernel_us)
+        stakes = ranking.Stakes(
+            self._us_for, ranking.LEAST_SHARE_OF_A_GAP, ranking.ENOUGH_OF_A_GAP * self.kernel_us
+        )
         findings = ranking.ranked(ranking.everything(self.slow, self.fast), stakes)
         return ranking.first_of_each_kind(findings)[:MOST_CAUSES]

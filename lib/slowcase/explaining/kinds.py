@@ -37,7 +37,12 @@ KINDS: dict[str, Kind] = {}
 
 
 def _declare(
-    name: str, scope: Scope, evidence: str, cost: str, slows: Slows = Slows.WORK, gives_way_to: tuple[str, ...] = ()
+    name: str,
+    scope: Scope,
+    evidence: str,
+    cost: str,
+    slows: Slows = Slows.WORK,
+    gives_way_to: tuple[str, ...] = (),
 ) -> str:
     KINDS[name] = Kind(scope, slows, evidence, cost, gives_way_to)
     return name
@@ -55,7 +60,11 @@ COMPILING = _declare(
     Slows.WAITING,
 )
 ALLOCATOR_CHURN = _declare(
-    "allocator churn", Scope.HOST, "Memory is allocated or freed through the driver.", IDLE_TIME, Slows.WAITING
+    "allocator churn",
+    Scope.HOST,
+    "Memory is allocated or freed through the driver.",
+    IDLE_TIME,
+    Slows.WAITING,
 )
 HOST_CODE = _declare(
     "host code",
@@ -76,7 +85,11 @@ SYNCHRONIZATION = _declare(
     "synchronization", Scope.HOST, "The host waits for the GPU, as in `.item()`.", IDLE_TIME, Slows.WAITING
 )
 LAUNCH_BOUND = _declare(
-    "launch-bound", Scope.HOST, "Idle time remains. On a CPU, tiny operators count too.", "that time", Slows.FEEDING
+    "launch-bound",
+    Scope.HOST,
+    "Idle time remains. On a CPU, tiny operators count too.",
+    "that time",
+    Slows.FEEDING,
 )
 
 OPERANDS_ON_THE_HOST = _declare(
@@ -94,14 +107,15 @@ UNFUSED_ATTENTION = _declare(
 LOST_ALIGNMENT = _declare(
     "lost alignment",
     Scope.OPERATORS,
-    "A matmul or convolution has rows that are not 16-byte aligned. Or a kernel rearranges operands, with 16 or "
-    "more single-element loads, and four times as many as its rival.",
+    "A matmul or convolution has rows that are not 16-byte aligned. Or a kernel rearranges operands, with "
+    "16 or more single-element loads, and four times as many as its rival.",
     f"{TO_THREE_QUARTERS}, or {KERNELS_LOSS}",
 )
 TENSOR_CORES_UNUSED = _declare(
     "tensor cores unused",
     Scope.OPERATORS,
-    "A large fp32 matmul uses no TF32 kernel. Or only the rival's kernel uses tensor cores, by its code or name.",
+    "A large fp32 matmul uses no TF32 kernel. Or only the rival's kernel uses tensor cores, by its code or "
+    "name.",
     f"what reaching 75% of TF32's ceiling would save, or {KERNELS_LOSS}",
 )
 LAYOUT_CONVERSIONS = _declare(
@@ -132,24 +146,24 @@ REARRANGED_OPERANDS = _declare(
 UNCOALESCED_ACCESS = _declare(
     "uncoalesced access",
     Scope.KERNEL,
-    "Over 30% of the 32-byte sectors that its warps touch are not needed. Or an elementwise operator is under "
-    "40% of its ceiling, and its operands are not contiguous along the same axis.",
+    "Over 30% of the 32-byte sectors that its warps touch are not needed. Or an elementwise operator is "
+    "under 40% of its ceiling, and its operands are not contiguous along the same axis.",
     f"a cycle for each such sector, and five for a store; or {TO_THREE_QUARTERS}",
     gives_way_to=(REARRANGED_OPERANDS, LOST_ALIGNMENT),  # which bring narrow accesses of their own
 )
 BANK_CONFLICTS = _declare(
     "bank conflicts",
     Scope.KERNEL,
-    "A shared memory access takes over 1.25 passes on average. Or nothing could be counted, and the rival has "
-    "nearly the same code with up to 25% more shared memory, which suggests padding.",
+    "A shared memory access takes over 1.25 passes on average. Or nothing could be counted, and the rival "
+    "has nearly the same code with up to 25% more shared memory, which suggests padding.",
     f"a cycle for each extra pass, or {KERNELS_LOSS}",
     gives_way_to=(REARRANGED_OPERANDS, LOST_ALIGNMENT),
 )
 CONTENDED_ATOMICS = _declare(
     "contended atomics",
     Scope.KERNEL,
-    "Many atomics go to one address, or four or more of a warp's go to one address or bank. Or nothing could be "
-    "counted, and it has duplicate indices, or unlike its rival writes only by atomics.",
+    "Many atomics go to one address, or four or more of a warp's go to one address or bank. Or nothing "
+    "could be counted, and it has duplicate indices, or unlike its rival writes only by atomics.",
     "four cycles each; in global memory, the worst case that all SMs wait",
 )
 SERIALIZED_DUPLICATES = _declare(
@@ -179,7 +193,10 @@ DIVERGENCE = _declare(
 )
 TOO_FEW_BLOCKS = _declare("too few blocks", Scope.KERNEL, "Its grid leaves SMs idle.", "the idle SMs' share")
 LAST_WAVE = _declare(
-    "last wave", Scope.KERNEL, "Its last wave of blocks leaves SMs idle (the tail effect).", "the idle SMs' share"
+    "last wave",
+    Scope.KERNEL,
+    "Its last wave of blocks leaves SMs idle (the tail effect).",
+    "the idle SMs' share",
 )
 SPILLS = _declare("spills", Scope.KERNEL, "It uses local memory.", KERNELS_LOSS)
 LOW_OCCUPANCY = _declare(
@@ -191,7 +208,8 @@ LOW_OCCUPANCY = _declare(
 NARROW_LOADS = _declare(
     "narrow loads",
     Scope.KERNEL,
-    "Its widest load is under 16 bytes and narrower than its rival's, or is 4 bytes or less while it streams.",
+    "Its widest load is under 16 bytes and narrower than its rival's, or is 4 bytes or less while it "
+    "streams.",
     KERNELS_LOSS,
 )
 
@@ -202,15 +220,17 @@ FAR_FROM_ITS_CEILING = _declare(
     TO_THREE_QUARTERS,
     # It is only a symptom.
     gives_way_to=tuple(
-        name for name, kind in KINDS.items() if kind.scope == Scope.KERNEL and name not in (LOW_OCCUPANCY, NARROW_LOADS)
+        name
+        for name, kind in KINDS.items()
+        if kind.scope == Scope.KERNEL and name not in (LOW_OCCUPANCY, NARROW_LOADS)
     ),
 )
 
 UNEQUAL_PRECISION = _declare(
     "unequal precision",
     Scope.RIVAL,
-    "The faster one's error is over 30 times as large. With no reference, the two differ by more than rounding "
-    "explains.",
+    "The faster one's error is over 30 times as large. With no reference, the two differ by more than "
+    "rounding explains.",
     "the whole gap",
 )
 MORE_PASSES = _declare(

@@ -76,5 +76,7 @@ def of(step: Step, rival_step: Step | None) -> list[Pair]:
     for kernel, rival in matching.matched(step.kernels, theirs, keys, breaks_ties_by_order=True)[:MOST_PAIRS]:
         if kernel:
             beyond = max(0.0, kernel.us - _allowed_us(step, kernel, rival_step, rival))
-            pairs.append(Pair(step, kernel, rival_step, rival, step.limits, min(beyond, lost_us(step, rival_step))))
+            pairs.append(
+                Pair(step, kernel, rival_step, rival, step.limits, min(beyond, lost_us(step, rival_step)))
+            )
     return sorted(pairs, key=lambda pair: -pair.us)

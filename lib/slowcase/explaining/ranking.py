@@ -59,7 +59,9 @@ def _gives_way(finding: Finding, others: Iterable[Finding]) -> bool:
     """Say whether a finding inside a kernel explains this one."""
     for other in others:
         if other.kernel and other.kind in KINDS[finding.kind].gives_way_to:
-            is_its_operators = not finding.kernel and any(one is finding.operations[0] for one in other.operations)
+            is_its_operators = not finding.kernel and any(
+                one is finding.operations[0] for one in other.operations
+            )
             if other.kernel is finding.kernel or is_its_operators:
                 return True
     return False
@@ -71,8 +73,12 @@ def _of_one_kernel(findings: Sequence[Finding], pair: pairs.Pair) -> list[Findin
         for finding in findings
         if finding.kernel is pair.kernel and finding.us >= LEAST_SHARE_OF_A_GAP * pair.us
     ]
-    own = sorted((finding for finding in own if not _gives_way(finding, own)), key=lambda finding: -finding.us)
-    return first_of_each_kind(ranked(own, Stakes(lambda _: pair.us, LEAST_SHARE_OF_A_GAP, ENOUGH_OF_A_GAP * pair.us)))
+    own = sorted(
+        (finding for finding in own if not _gives_way(finding, own)), key=lambda finding: -finding.us
+    )
+    return first_of_each_kind(
+        ranked(own, Stakes(lambda _: pair.us, LEAST_SHARE_OF_A_GAP, ENOUGH_OF_A_GAP * pair.us))
+    )
 
 
 def _inside_kernels(findings: Sequence[Finding], step: Step, rival: Step | None) -> Iterator[Finding]:
@@ -87,7 +93,9 @@ def _without(step: Step, findings: Iterable[Finding]) -> Step:
     blamed = {id(operation) for finding in findings if not finding.kernel for operation in finding.operations}
     if not blamed:
         return step
-    return replace(step, operations=[operation for operation in step.operations if id(operation) not in blamed])
+    return replace(
+        step, operations=[operation for operation in step.operations if id(operation) not in blamed]
+    )
 
 
 def _without_orphans(step: Step, whole: Step) -> Step:
@@ -96,7 +104,9 @@ def _without_orphans(step: Step, whole: Step) -> Step:
     gone = {name for operation in whole.operations for name in operation.kernels} - left
 
     def is_gone(prefix: str) -> bool:
-        return any(name.startswith(prefix) for name in gone) and not any(name.startswith(prefix) for name in left)
+        return any(name.startswith(prefix) for name in gone) and not any(
+            name.startswith(prefix) for name in left
+        )
 
     return replace(
         step,

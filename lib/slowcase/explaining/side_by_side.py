@@ -23,7 +23,9 @@ def _roofline(step: Step) -> Rows:
     rows = {"share of peak bandwidth": f"{step.share_of_peak():.0%}"}
     if step.raced.flops and step.raced.peak_tflops:
         intensity = step.raced.flops / step.moved_bytes
-        roof, bound = min((intensity * step.peak_gbs / 1e3, "memory"), (step.raced.peak_tflops, "tensor core"))
+        roof, bound = min(
+            (intensity * step.peak_gbs / 1e3, "memory"), (step.raced.peak_tflops, "tensor core")
+        )
         share = step.raced.flops / step.time_us / 1e6 / roof
         rows["roofline"] = f"{share:.0%} of the {bound} roof, at {intensity:,.1f} FLOP/B"
     return rows

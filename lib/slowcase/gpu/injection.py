@@ -79,7 +79,7 @@ def library() -> Path:
 
 
 def variables(folder: Path, closed_files: str | None = None) -> dict[str, str]:
-    """Return the variables that make a program trace itself into `folder`, or with `closed_files`, inspect itself."""
+    """Return the variables that make a program trace itself, or given `closed_files`, inspect itself."""
     common = {"CUDA_INJECTION64_PATH": str(library()), "SLOWCASE_RECORDS": str(folder)}
     if closed_files:
         return common | {"SLOWCASE_INSPECT": closed_files}
@@ -117,7 +117,9 @@ def _describe_the_card(traced: Traced, name: str, figures: Sequence[int]) -> Non
     traced.limits = Limits(sms, 32 * warps, registers, shared_bytes, khz // 1000, 10 * major + minor)
 
 
-def _activity(kind: str, head: tuple[int, int, int], rest: Sequence[int], names: dict[int, str], process: int) -> Activity:
+def _activity(
+    kind: str, head: tuple[int, int, int], rest: Sequence[int], names: dict[int, str], process: int
+) -> Activity:
     """Return a record of a kernel, a copy or a fill. `head` is its launch's number, its start and its end."""
     stream, device = rest[:2]
     if kind == "kernel":
@@ -125,7 +127,9 @@ def _activity(kind: str, head: tuple[int, int, int], rest: Sequence[int], names:
         shape = blocks, threads, registers, shared_bytes
         return Activity(*head, names[name], stream, "kernel", *shape, device=device, process=process)
     if kind == "copy":
-        return Activity(*head, _copy_name(*rest[3:]), stream, "copy", bytes=rest[2], device=device, process=process)
+        return Activity(
+            *head, _copy_name(*rest[3:]), stream, "copy", bytes=rest[2], device=device, process=process
+        )
     return Activity(*head, "Memset (Device)", stream, "fill", bytes=rest[2], device=device, process=process)
 
 
@@ -164,7 +168,9 @@ def _add_process(traced: Traced, path: Path, process: int) -> None:
             else:
                 activities.append(_activity(kind, head, rest, names, process))
     if not has_ended:
-        traced.problem = "one of its processes was killed or crashed, and took the last of its records with it"
+        traced.problem = (
+            "one of its processes was killed or crashed, and took the last of its records with it"
+        )
     traced.trace.activities += activities
     traced.trace.calls += sorted(calls.values())
     traced.trace.cards |= {device: names[card[0]] for device, card in cards.items()}

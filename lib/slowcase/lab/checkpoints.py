@@ -66,6 +66,6 @@ def measure_once(what: str, identity: Any, measure: Callable[[], Any]) -> Any:
             announce(" ".join([f"{fault}.", *getattr(sys.exception(), "__notes__", ())]))
             os._exit(1)  # the notebook could catch an exception; the command starts a fresh process
         (run / protocol.IN_PROGRESS).unlink(missing_ok=True)
-    used_files.update()
+    used_files.note_a_measurement()
     write_atomically(path, json.dumps({"value": value}))
     return value

@@ -88,7 +88,7 @@ class Display:
         holds = None
         if when and condition is not None:
             holds = bool(condition) and not is_nan
-        verdict = markup.VERDICTS[holds]
+        verdict = markup.verdict(holds)
         look = f"border-left: 4px solid {_claim_colour(holds)}; padding-left: 0.7rem"
         opening = f'<p id="{markup.claim_anchor(text)}" class="claim {holds}" style="{look}">'
         _show(f"{opening}<strong>{verdict}:</strong> {escape(text)}</p>", f"{verdict}: {text}")

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from slowcase.casebook import catalog, fingerprints, recording, staleness
+from slowcase.casebook.recording import Json, Section
 from slowcase.errors import NotRecorded, UsageError
 from slowcase.gpu.machine import this_machine
 from slowcase.lab import abilities, checkpoints, display, protocol, replay, used_files
-from slowcase.casebook.recording import Json, Section
 from slowcase.model.measurements import BUSY_CARD, Machine, describe
 
 

@@ -14,7 +14,6 @@ REQUEST = "request.json"
 JOURNAL = "journal.jsonl"
 IN_PROGRESS = "in-progress.json"
 Times = dict[str, dict[str, float | None]]  # case: contender: µs, or None if it has no time
-BUSY = "other processes were using the GPU, so the times may be off"
 
 
 @dataclass

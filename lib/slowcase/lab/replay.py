@@ -118,7 +118,9 @@ class Replay:
             advice = f"If no measurement depends on that, pass free={list(self.unrecorded)} to the Lab."
             raise NotRecorded(self._lacks(self.unrecorded) + ("" if self._free else f" {advice}"))
 
-    def take(self, section: Section, name: str, arguments: Json, cases: Sequence[Json], names: Sequence[str]) -> Any:
+    def take(
+        self, section: Section, name: str, arguments: Json, cases: Sequence[Json], names: Sequence[str]
+    ) -> Any:
         """Return the first such measurement that is not given out yet, since only order tells them apart."""
         try:
             stored = self._next(section, name, arguments, cases)
@@ -152,7 +154,7 @@ class Replay:
         return matches[0]
 
     def evidence(self, name: str, arguments: Json) -> Evidence | None:
-        """Return the evidence for an explanation, if any: with fewer cases, another can have the widest gap."""
+        """Return an explanation's evidence, if any: with fewer cases, another can have the widest gap."""
         with suppress(NotRecorded):
             matches: list[Stored[Evidence]] = self._index.find("evidence", name, arguments)
             return min(matches, key=lambda stored: len(stored.arguments)).value

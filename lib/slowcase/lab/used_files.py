@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterable
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from slowcase.casebook.fingerprints import DEVICE_CODE, GENERATED
@@ -18,6 +19,7 @@ from slowcase.files import digest_path, read_json, write_atomically
 from slowcase.lab import protocol
 
 USED = "used-files.json"
+USED_IN_MEASURING = "used-in-measuring.json"  # how many of those had come into use by the last measurement
 _STANDARD_LIBRARY = str(Path(json.__file__).parents[1])
 _NOT_THE_USERS = re.compile(rf"/((site|dist)-packages|\.cache|torchinductor[^/]*)/|{GENERATED.pattern}")
 _seen: set[str] = set()
@@ -74,10 +76,24 @@ def update(more: Iterable[Path] = ()) -> None:
 
 
 def listed(saved: Path) -> dict[Path, bool]:
-    """Return each file that was used, and whether it differs now."""
+    """Return each file that was used, in the order of their first uses, and whether it differs now."""
     return {
         Path(path): digest_path(Path(path)) != then for path, then in (read_json(saved / USED) or {}).items()
     }
+
+
+def note_a_measurement() -> None:
+    """Note that the files in use so far could have affected a measurement."""
+    update()
+    if request := protocol.request():
+        count = len(read_json(Path(request.saved) / USED))
+        if read_json(Path(request.saved) / USED_IN_MEASURING) != count:
+            write_atomically(Path(request.saved) / USED_IN_MEASURING, str(count))
+
+
+def used_in_measuring(saved: Path) -> dict[Path, bool]:
+    """Return those of the `listed` files that were in use by the last measurement."""
+    return dict(islice(listed(saved).items(), read_json(saved / USED_IN_MEASURING) or 0))
 
 
 def changed(saved: Path) -> list[str] | None:

@@ -15,7 +15,9 @@ def stem(name: str) -> str:
     return re.split(r"[<(]", short_name(name))[0]
 
 
-def _grouped(items: Sequence[Item], left: Iterable[int], key: Callable[[Item], Hashable]) -> dict[Hashable, list[int]]:
+def _grouped(
+    items: Sequence[Item], left: Iterable[int], key: Callable[[Item], Hashable]
+) -> dict[Hashable, list[int]]:
     groups = defaultdict(list)
     for index in left:
         groups[key(items[index])].append(index)

@@ -110,7 +110,7 @@ class QuotedEntry(Entry):
 
 
 def default_kind(entries: Sequence[Entry]) -> Kind:
-    """Return "kernel" only if that is the whole story for all: a call that cannot be held waits on the host."""
+    """Return "kernel" only if that is the whole story: a call that cannot be held waits on the host."""
     if any(isinstance(entry, QuotedEntry) for entry in entries):
         return "reported"
     return "kernel" if all(entry.held and entry.has_kernel_time for entry in entries) else "end_to_end"

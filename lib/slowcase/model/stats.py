@@ -26,7 +26,7 @@ class Interval(NamedTuple):
         return math.log(self.high / self.low) / 2
 
     def points_above(self, mark: float) -> bool:
-        """Say whether to look further. It is no verdict: with few rounds, one stall sets an interval's end."""
+        """Say whether to look further. With few rounds, one stall can set an end of the interval."""
         return self.low > mark or self.ratio > mark * FAR_BEYOND
 
     def points_below(self, mark: float) -> bool:
@@ -37,7 +37,7 @@ class Interval(NamedTuple):
         return 1 / (1 + margin) <= self.low and self.high <= 1 + margin
 
     def verdict(self, margin: float = NEGLIGIBLE) -> Verdict:
-        """Judge a speed-up. One that may be none is "same" if it is within `margin`, and else inconclusive."""
+        """Judge a speed-up. One that may be none is "same" within `margin`, and else "inconclusive"."""
         if self._is_within(NEGLIGIBLE):
             return "same"
         if self.low > 1:

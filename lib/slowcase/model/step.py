@@ -191,7 +191,7 @@ class Step:
         return sum(stall.us for stall in self.stalls if stall.reason in reasons)
 
     def floor_us(self, operation: Operation, precision: str | None = None) -> float | None:
-        """Return an operation's time at the ceilings. That is at most what it took, as a cache can beat them."""
+        """Return an operation's time at the ceilings, or what it took if a cache made that less."""
         if not self.ceilings or operation.family in ("", COMMUNICATION):
             return None
         gbs = self.ceilings.link_gbs if operation.family == TRANSFER else self.ceilings.gbs
@@ -203,7 +203,7 @@ class Step:
         return min(operation.us, max(moving, multiplying, SHORTEST_KERNEL_US * operation.calls))
 
     def least_us(self) -> float:
-        """Return the time that any version of it needs for its bytes or its matmuls. Zero if nothing tells."""
+        """Return the time that its bytes or its matmuls need at best. That is zero if nothing tells."""
         moving = self.moved_bytes / self.peak_gbs / 1e3 if self.peak_gbs else 0
         declared = 0.0
         if self.raced and self.raced.peak_tflops:

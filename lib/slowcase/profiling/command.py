@@ -3,9 +3,9 @@
 from slowcase.errors import MissingTool, UsageError
 from slowcase.explaining.finding import duration
 from slowcase.gpu import cards
-from slowcase.profiling import looking_inside
 from slowcase.model.step import Step
 from slowcase.process import runner
+from slowcase.profiling import looking_inside
 from slowcase.racing.commands import Command, Failed, Run
 from slowcase.tracing.places import Places
 from slowcase.tracing.summary import summarize
@@ -46,7 +46,9 @@ def profile(line: str, timeout: float | None = None, keep_writes: bool = False) 
     step.host_is_traced = True
     suspects = looking_inside.suspects(step)
     Command(line, timeout or TIMEOUT).look_inside(suspects, str(traced.card.arch), is_protected=True)
-    start_up = f"Its start-up, until the GPU's first work, took another {duration((first - run.began_ns) / 1e3)}."
+    start_up = (
+        f"Its start-up, until the GPU's first work, took another {duration((first - run.began_ns) / 1e3)}."
+    )
     step.notes += [start_up, NO_OPERATORS, TRACED, about_writes]
     if traced.problem:
         step.notes.append(f"The trace is incomplete: {traced.problem}.")

@@ -62,5 +62,7 @@ def profile(function: Callable[[], object]) -> Step:
     step.startup_us = first.nanoseconds / 1e3
     if changed := [*first.one_way, *keeper.left_changed()]:
         listed = ", ".join(changed[:MOST_NAMED]) + (" and more" if len(changed) > MOST_NAMED else "")
-        step.notes.append(f"The profile's calls of the step have also changed these, which were not put back: {listed}.")
+        step.notes.append(
+            f"The profile's calls of the step have also changed these, which were not put back: {listed}."
+        )
     return step

@@ -81,7 +81,7 @@ class Profile(Reported):
 
     @property
     def floor_us(self) -> float | None:
-        """The step's time at the ceilings, with no idle time or communication. What has no model stays as it is."""
+        """The step's time at the ceilings, with no idle time or communication."""
         if not any(floor for _, floor in self._floors):
             return None
         return min(self.busy_us, sum(floor or operation.us for operation, floor in self._floors))
@@ -105,7 +105,9 @@ class Profile(Reported):
     def kernels(self) -> pd.DataFrame:
         """A row for each kernel, copy or fill, longest first. On a CPU, for each operator."""
         whole = sum(total.us for total in self._step.totals) or math.nan
-        rows = [(name, runs, us, us / runs, us / whole, short_name(name)) for name, runs, us in self._step.totals]
+        rows = [
+            (name, runs, us, us / runs, us / whole, short_name(name)) for name, runs, us in self._step.totals
+        ]
         return pd.DataFrame(rows, columns=["kernel", "count", "total_us", "mean_us", "share", "short_name"])
 
     def _where_it_goes(self) -> str:
@@ -207,7 +209,7 @@ class Profile(Reported):
         """Race the remedies that need no edit of the source, alone and in the best combination.
 
         Args:
-            more: Your own. Either a list of `Remedy`s, or a dict by name, in which each is a `Remedy`, another
+            more: Your own: a list of `Remedy`s, or a dict by name, in which each is a `Remedy`, another
                 step, or a function that makes one from the step.
             only: The names of the built-in and registered remedies to try. By default all that apply.
             budget: Seconds of sampling for each race.

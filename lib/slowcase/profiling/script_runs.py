@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from slowcase.casebook.recording import as_json
 from slowcase.errors import counted
 from slowcase.explaining.finding import duration
 from slowcase.gpu import devices
 from slowcase.model.step import Step
 from slowcase.profiling import looking_inside, loops, memory_limit, steady_steps
-from slowcase.tracing.watch import Watch
-from slowcase.casebook.recording import as_json
 from slowcase.tracing.pace import Pace
+from slowcase.tracing.watch import Watch
 
 Stop = Callable[[], None]  # reports what has been seen, and ends the process
 NOTICEABLE = 0.02  # of a step
@@ -36,7 +36,9 @@ class BySteps:
         self._stop = stop
         self._notes: list[str] = []
         self._finder = (
-            steady_steps.StepFinder(self._enough, _wardens_cpu_ns, looks_inside=True) if stop else steady_steps.StepFinder()
+            steady_steps.StepFinder(self._enough, _wardens_cpu_ns, looks_inside=True)
+            if stop
+            else steady_steps.StepFinder()
         )
         self._stack = ExitStack()
         self._stack.enter_context(self._finder.loaders.running())

@@ -18,8 +18,8 @@ from slowcase.gpu import devices, tracer
 from slowcase.profiling import looking_inside, memory_limit
 from slowcase.profiling.loops import Listener, Place
 from slowcase.racing.insides import Insides
-from slowcase.tracing.watch import Watch
 from slowcase.tracing.pace import LoaderClock, Pace
+from slowcase.tracing.watch import Watch
 
 FIRST_WATCHED, LATER = 2, 8  # then again after that many times as many steps, past a longer warm-up
 LAST_WATCHED, MOST_TIMED = 128, 2000
@@ -101,11 +101,14 @@ class StepFinder(Listener):
     Args:
         on_enough: Is called once a loop has run long enough to be profiled, or watching has failed.
         guarded_ns: Gives the time that protecting the user's files has taken so far.
-        looks_inside: Whether to inspect kernels. That could fault, so it is not for a run whose results count.
+        looks_inside: Whether to inspect kernels. That could fault, so a run whose results count does not.
     """
 
     def __init__(
-        self, on_enough: Callable[[], None] = lambda: None, guarded_ns: Callable[[], int] = lambda: 0, looks_inside: bool = False
+        self,
+        on_enough: Callable[[], None] = lambda: None,
+        guarded_ns: Callable[[], int] = lambda: 0,
+        looks_inside: bool = False,
     ) -> None:
         self.loops: dict[Place, Loop] = {}
         self.loaders = LoaderClock()
@@ -183,7 +186,9 @@ class StepFinder(Listener):
     def _has_seen_enough(self, loop: Loop) -> bool:
         if loop.turns < 2 or loop.last - loop.ticks[1].seconds < ENOUGH_SECONDS:
             return False
-        return not (self._watching or self._inspecting or loop.to_follow) and bool(loop.watches or self._has_inner(loop))
+        return not (self._watching or self._inspecting or loop.to_follow) and bool(
+            loop.watches or self._has_inner(loop)
+        )
 
     def _note(self, loop: Loop) -> None:
         if len(loop.ticks) >= MOST_TIMED:

@@ -16,7 +16,14 @@ from slowcase.gpu import cards, injection
 from slowcase.markup import plain
 from slowcase.model.measurements import Machine
 from slowcase.model.outcomes import (
-    AFTER_START_UP, GPU_TIME, KERNEL_TIME, START_UP, WALL, CommandRace, CommandRuns, KernelSamples,
+    AFTER_START_UP,
+    GPU_TIME,
+    KERNEL_TIME,
+    START_UP,
+    WALL,
+    CommandRace,
+    CommandRuns,
+    KernelSamples,
 )
 from slowcase.model.trace import Activity, Trace, busy_time
 from slowcase.racing.commands import MOST_OUTPUT, Command, Failed, Run, program_of
@@ -113,7 +120,12 @@ def _gpu_times(run: Run) -> dict[str, int]:
     first = min(work.start for work in activities)
     last = max(work.end for work in activities)
     kernels = busy_time(_kernels(run.traced.trace))
-    return {START_UP: first - run.began_ns, AFTER_START_UP: last - first, GPU_TIME: busy_time(activities), KERNEL_TIME: kernels}
+    return {
+        START_UP: first - run.began_ns,
+        AFTER_START_UP: last - first,
+        GPU_TIME: busy_time(activities),
+        KERNEL_TIME: kernels,
+    }
 
 
 def _why_untraced() -> str:
@@ -156,19 +168,26 @@ def _kernel_samples(runner: Runner) -> dict[str, KernelSamples]:
     samples = {}
     for name in dict.fromkeys(name for run in runner.kernels for name in run):
         runs = [run.get(name, (0, 1)) for run in runner.kernels]
-        samples[name] = KernelSamples(statistics.median_high(count for count, _ in runs), [ns for _, ns in runs])
+        samples[name] = KernelSamples(
+            statistics.median_high(count for count, _ in runs), [ns for _, ns in runs]
+        )
     return samples
 
 
 def _add_steps(race: CommandRace, runners: Sequence[Runner]) -> None:
     """Give each side the step of its last traced run, and look inside the kernels if their times differ."""
     traces = [runner.last.traced.trace for runner in runners]
-    copies = [Counter((work.name, work.bytes) for work in trace.activities if work.kind != "kernel") for trace in traces]
+    copies = [
+        Counter((work.name, work.bytes) for work in trace.activities if work.kind != "kernel")
+        for trace in traces
+    ]
     if copies[0] == copies[1]:  # then their times hold only noise
         race.explained_part = KERNEL_TIME
         traces = [replace(trace, activities=_kernels(trace)) for trace in traces]
     for side, runner, trace in zip(race.sides, runners, traces, strict=True):
-        step = summarize(trace.after_start_up(), Places(), wall_ns=statistics.median(side.times[AFTER_START_UP]))
+        step = summarize(
+            trace.after_start_up(), Places(), wall_ns=statistics.median(side.times[AFTER_START_UP])
+        )
         side.step = replace(step, limits=runner.last.traced.limits, timeline=[], totals=[])
         if differ_in(race.sides, KERNEL_TIME):
             runner.command.look_inside(step.kernels[:MOST_PAIRS], str(race.machine.arch))
@@ -210,7 +229,9 @@ def measure(
         raise UsageError("A command is empty.")
     compared = None if same_output is None else re.compile(same_output)
     a, b = (Runner(name, Command(line, timeout), compared) for name, line in zip(SIDES, lines, strict=True))
-    first, second = (CommandRuns(plain(title)) for title in titles or [program_of(line).name for line in lines])
+    first, second = (
+        CommandRuns(plain(title)) for title in titles or [program_of(line).name for line in lines]
+    )
     race = CommandRace((first, second), Machine(f"{platform.machine()} CPU", {}))
     try:
         _run_both(race, (a, b), runs, compares=compared is not None)

@@ -16,10 +16,10 @@ from slowcase.assembly.from_files import CLOSED_FILES
 from slowcase.errors import UsageError
 from slowcase.gpu import injection
 from slowcase.gpu.injection import Traced
+from slowcase.markup import plain
 from slowcase.model.kernels import Kernel
 from slowcase.process import runner
 from slowcase.racing import inspection
-from slowcase.markup import plain
 
 MOST_OUTPUT, TAIL = 64 << 20, 2000
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")

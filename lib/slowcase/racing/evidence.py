@@ -1,4 +1,4 @@
-"""Gather the evidence for `explain`, from calls of its own. Each contender is watched as a profile would be."""
+"""Gather the evidence for `explain`, by watching each contender as a profile would."""
 
 import statistics
 from collections.abc import Mapping
@@ -32,11 +32,13 @@ def _accuracy(answer: Answer, expected: Answer, rounding: float | None) -> Accur
         want = expected.parts[label]
         if accuracy.is_inexact(got) and (size := accuracy.root_mean_square(want)):
             errors.append(accuracy.root_mean_square(got.to(want.device) - want) / size)
-    return Accuracy(max(errors), precision.coarsest(answer.parts.values()) or None, rounding) if errors else None
+    return (
+        Accuracy(max(errors), precision.coarsest(answer.parts.values()) or None, rounding) if errors else None
+    )
 
 
 def _rounding(expected: Answer, stage: Stage) -> float:
-    """Return how far two right answers may differ, if each element is a sum along the inputs' longest axis."""
+    """Return how far two right answers may differ, if each is a sum along the inputs' longest axis."""
     terms = max((max(tensor.shape, default=1) for tensor in stage.inputs.tensors), default=1)
     return float(standard.rounding(precision.coarsest(expected.parts.values()), terms))
 
@@ -66,9 +68,14 @@ def _watched(stage: Stage, player: Player, clock: timing.Clock, wall_ns: float, 
 
 
 def gather(
-    players: Mapping[str, Player], stage: Stage, reference: Player | None, case: Case, card: Machine, is_checked: bool
+    players: Mapping[str, Player],
+    stage: Stage,
+    reference: Player | None,
+    case: Case,
+    card: Machine,
+    is_checked: bool,
 ) -> Evidence:
-    """Return the evidence about these contenders of a case. If `card` is a GPU, it must be the current one."""
+    """Return the evidence about these contenders of a case. A GPU `card` must be the current one."""
     clock = timing.GpuClock(Device(case.cache)) if card.arch else timing.Clock()
     expected = _answer(stage, reference or next(iter(players.values()))) if is_checked else None
     rounding = _rounding(expected, stage) if expected and not reference else None

@@ -1,4 +1,4 @@
-"""Watch more calls of a step in this process, for what a trace cannot show: its operands and its kernels' code."""
+"""Watch more calls of a step, for what a trace cannot show: its operands and its kernels' insides."""
 
 import ctypes
 from collections.abc import Callable, Generator, Iterator, Sequence

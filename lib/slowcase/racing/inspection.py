@@ -16,7 +16,9 @@ from slowcase.gpu.injection import Launch
 from slowcase.model.kernels import Code, Costly, Kernel
 from slowcase.model.trace import demangled
 
-Inspected = Callable[[Path], AbstractContextManager[None]]  # has the program's launches inspected into a folder
+Inspected = Callable[
+    [Path], AbstractContextManager[None]
+]  # has the program's launches inspected into a folder
 # From a symbol and its cubin: cubins with line information, that may be of it.
 Rebuilds = Callable[[str, bytes], Iterable[bytes]]
 CLOSED = "it is NVIDIA's closed code"
@@ -47,7 +49,9 @@ def summary(code: Disassembly) -> Code:
         registers=code["registers"],
         shared_bytes=code["shared_bytes"],
         local_bytes=code["local_bytes"],
-        costly={kind: Costly(part.instructions, part.share) for kind, part in mix.of(code["instructions"]).items()},
+        costly={
+            kind: Costly(part.instructions, part.share) for kind, part in mix.of(code["instructions"]).items()
+        },
     )
 
 
@@ -100,7 +104,11 @@ def _orders(kernels: Sequence[Kernel], folder: Path, arch: str, rebuilds: Rebuil
     orders = []
     for kernel in kernels:
         try:
-            orders.append(_order(kernel, by_shape.get((kernel.full_name, kernel.blocks, kernel.threads)), arch, rebuilds))
+            orders.append(
+                _order(
+                    kernel, by_shape.get((kernel.full_name, kernel.blocks, kernel.threads)), arch, rebuilds
+                )
+            )
         except ValueError as error:
             kernel.unmeasured = str(error).rstrip(".")
     return orders

@@ -74,7 +74,9 @@ class KernelFinder:
     def __init__(self) -> None:
         self.kernels: dict[int, Any] = {}
         self.compiler = ""  # that ran
-        self._arrays: WeakValueDictionary[int, Any] = WeakValueDictionary()  # or a step's activations would stay
+        self._arrays: WeakValueDictionary[int, Any] = (
+            WeakValueDictionary()
+        )  # or a step's activations would stay
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -108,12 +110,12 @@ class KernelFinder:
         return tensors
 
     def _cupys(self) -> Iterator[Any]:
-        """Yield the CuPy kernels that were seen, and then all others, since CuPy launches from compiled code."""
+        """Yield the CuPy kernels that were seen, then all others: CuPy launches from compiled code."""
         yield from filter(_is_cupys, self.kernels.values())
         yield from (value for value in gc.get_objects() if _is_cupys(value) and id(value) not in self.kernels)
 
     def _with_sources(self, name: str) -> list[Any]:
-        """Return our own kernels of that name: those seen, or else all that are loaded, since C++ launches them."""
+        """Return our kernels of that name: those seen, or else all loaded, since C++ launches them."""
 
         def is_named(kernel: Any) -> bool:
             return _is_kernel(kernel) and hasattr(type(kernel), "source") and kernel.name == name
@@ -136,7 +138,9 @@ class KernelFinder:
         """Return the code of a kernel whose binary CUPTI has not given, if just one kernel can be meant."""
         candidates = [kernel for kernel in self.kernels.values() if getattr(kernel, "name", None) == name]
         candidates = candidates or self._with_sources(name)
-        candidates = candidates or [kernel for kernel in self._cupys() if getattr(kernel, "name", None) == name]
+        candidates = candidates or [
+            kernel for kernel in self._cupys() if getattr(kernel, "name", None) == name
+        ]
         codes = []
         for kernel in candidates:
             with suppress(UsageError):

@@ -139,11 +139,15 @@ def merge(kernels: Sequence[Kernel], counted: Counted) -> None:
 
 def _totals(launches: Sequence[dict[str, Any]]) -> Counted:
     longest = max(launches, key=lambda metrics: metrics.get(TIME, 0), default={})
-    stalls = Counter({stall[1]: value for name, value in longest.items() if (stall := re.fullmatch(STALL, name))})
+    stalls = Counter(
+        {stall[1]: value for name, value in longest.items() if (stall := re.fullmatch(STALL, name))}
+    )
     shares = {reason: value / (stalls.total() or 1) for reason, value in stalls.most_common(MOST_STALLS)}
     is_counted = all(DRAM in metrics for metrics in launches)
     dram_bytes = sum(metrics[DRAM] for metrics in launches) if is_counted else None
-    shortest_first = sorted(launches, key=lambda metrics: metrics.get(TIME, 0))  # so the longest of a name stays
+    shortest_first = sorted(
+        launches, key=lambda metrics: metrics.get(TIME, 0)
+    )  # so the longest of a name stays
     counts = {short_name(demangled(metrics["name"])): _counts(metrics) for metrics in shortest_first}
     return Counted(Counters(dram_bytes, shares), counts)
 

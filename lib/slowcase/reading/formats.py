@@ -12,6 +12,7 @@ from typing import Any
 
 from slowcase.casebook import recording
 from slowcase.errors import UsageError, first_line
+from slowcase.markup import plain
 from slowcase.model.measurements import Machine
 from slowcase.reading import (
     babelstream,
@@ -29,7 +30,7 @@ from slowcase.reading import (
 from slowcase.reading.floors import floors
 from slowcase.reading.formulas import Formula
 from slowcase.reading.hints import Hints, listed, unit_named
-from slowcase.reading.quotes import Contents, as_cases, plain
+from slowcase.reading.quotes import Contents, as_cases
 from slowcase.results.result import Result
 from slowcase.tracing import sources
 

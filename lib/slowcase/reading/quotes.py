@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slowcase.errors import UsageError, counted
+from slowcase.markup import plain
 from slowcase.model.cases import RESERVED
 from slowcase.model.measurements import Case, Entry, Machine, QuotedEntry, describe
 
@@ -47,11 +48,6 @@ def timed(*times_us: float, **facts: Any) -> QuotedEntry:
         if not 0 <= time < math.inf:
             raise UsageError(f"{time} cannot be a time")
     return QuotedEntry(time_ns=[1e3 * time for time in times_us if time], **facts)  # type: ignore[misc]
-
-
-def plain(text: object) -> str:
-    """Return the text with spaces for its control characters, which a terminal would obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text))
 
 
 def axis_value(value: Any) -> Any:

@@ -4,17 +4,22 @@ from typing import Any
 
 from slowcase.casebook import lookup, recording
 from slowcase.casebook.recording import StoredRace
+from slowcase.markup import plain
 from slowcase.reading import tables
-from slowcase.reading.quotes import Contents, Quote, plain
+from slowcase.reading.quotes import Contents, Quote
 
 
 def _title(race: StoredRace, races: list[StoredRace]) -> str:
     """Return a race's name, with the arguments that tell it from other races of that name."""
     twins = [other.arguments for other in races[: tables.MAX_COLUMNS] if other.name == race.name]
     marks = [
-        f"{key}={value}" for key, value in race.arguments.items() if any(twin.get(key) != value for twin in twins)
+        f"{key}={value}"
+        for key, value in race.arguments.items()
+        if any(twin.get(key) != value for twin in twins)
     ]
-    marks += [f"without {key}" for key in sorted({key for twin in twins for key in twin} - race.arguments.keys())]
+    marks += [
+        f"without {key}" for key in sorted({key for twin in twins for key in twin} - race.arguments.keys())
+    ]
     return plain(", ".join([race.name, *marks]))
 
 

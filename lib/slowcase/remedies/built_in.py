@@ -115,7 +115,9 @@ AUTOTUNE = Remedy(
     _about(kinds.FAR_FROM_ITS_CEILING, family=work.CONVOLUTION),
     order=SETTINGS,
 )
-COMPILE = Remedy("torch.compile", "step = torch.compile(step)", addresses=_compiling_addresses, order=COMPILERS)
+COMPILE = Remedy(
+    "torch.compile", "step = torch.compile(step)", addresses=_compiling_addresses, order=COMPILERS
+)
 GRAPH = Graph(
     "CUDA graph",
     applies=lambda situation: situation.on_gpu,
@@ -131,7 +133,9 @@ TF32 = Remedy(
 )
 AUTOCAST = Remedy(
     "bf16 autocast",
-    lambda situation: f'step = torch.autocast("{"cuda" if situation.on_gpu else "cpu"}", torch.bfloat16)(step)',
+    lambda situation: (
+        f'step = torch.autocast("{"cuda" if situation.on_gpu else "cpu"}", torch.bfloat16)(step)'
+    ),
     lambda situation: bool(situation.precisions & {"float32", "tf32"}),
     _about(kinds.TENSOR_CORES_UNUSED),
     lowers_precision=True,

@@ -27,7 +27,9 @@ def speedup(parts: Sequence[Remedy], step: Step, findings: Sequence[Finding]) ->
     # The host lags, so shorter kernels win nothing, and only fewer launches do.
     launches_left = 1.0
     if COMPILE in parts:
-        fused = sum(operation.calls for finding in won for operation in finding.operations if not operation.flops)
+        fused = sum(
+            operation.calls for finding in won for operation in finding.operations if not operation.flops
+        )
         calls = sum(operation.calls for operation in step.operations)
         launches_left = max(LEAST_LAUNCHES_LEFT, 1 - fused / max(1, calls))
     return step.wall_us / max(busy, launches_left * (step.busy_us + idle))

@@ -56,7 +56,9 @@ class Remedy:
         if not (isinstance(self.name, str) and self.name.strip()):
             raise UsageError(f"A remedy needs a name, not {self.name!r}.")
         if not (isinstance(self.lines, str) or callable(self.lines)) or not callable(self.applies):
-            raise UsageError(f"The remedy {self.name!r} needs text or a function as lines, and a function as applies.")
+            raise UsageError(
+                f"The remedy {self.name!r} needs text or a function as lines, and a function as applies."
+            )
 
     def register(self) -> "Remedy":
         """Have every `verify` in this process try it where it applies. It replaces one of the same name."""

@@ -105,7 +105,9 @@ class Side:
 
     def leave(self) -> None:
         """Let its schedule go on from here, since a changing rate can make a step compile again."""
-        if any(isinstance(trainer, torch.optim.lr_scheduler.LRScheduler) for trainer in self._uses.optimizers):
+        if any(
+            isinstance(trainer, torch.optim.lr_scheduler.LRScheduler) for trainer in self._uses.optimizers
+        ):
             self._state = State([self._uses], [], saved_elsewhere=_AllMemory())
 
 

@@ -147,9 +147,7 @@ class Trials:
             self._keeper.restore()
             yield
 
-    def _checked(
-        self, parts: Sequence[Remedy], standard: Standard, trial: Trial
-    ) -> tuple[Side, Entry]:
+    def _checked(self, parts: Sequence[Remedy], standard: Standard, trial: Trial) -> tuple[Side, Entry]:
         """Apply the remedies and record their steps. Returns their side, and an entry with the verdict."""
         own = [part for part in parts if isinstance(part, Wrapper)]
         with self._from_the_start():
@@ -188,7 +186,9 @@ class Trials:
         if trial.after.status == "ok":
             with self._from_the_start():
                 self.step()  # a new optimizer makes its state
-                entries = sides.race({STEP: Side(self.step, self._keeper.uses), REMEDY: remedied}, self._budget)
+                entries = sides.race(
+                    {STEP: Side(self.step, self._keeper.uses), REMEDY: remedied}, self._budget
+                )
             entries[REMEDY].notes += trial.after.notes
             trial.before, trial.after = entries[STEP], entries[REMEDY]
 
@@ -213,7 +213,7 @@ class Trials:
 
 
 def combinations(gains: Sequence[tuple[Remedy, Interval]]) -> list[list[Remedy]]:
-    """Combine all that helped, and those with a graph too, since faster kernels can leave a step launch-bound."""
+    """Combine all that helped, also with a graph, since faster kernels can leave a step launch-bound."""
     best: dict[str, Remedy] = {}
     for remedy, gain in sorted(gains, key=lambda pair: pair[1].ratio):
         if gain.points_above(1) and gain.ratio > WORTH_COMBINING:

@@ -63,7 +63,9 @@ class Verification(Reported):
     def __init__(self, trials: Sequence[Trial]) -> None:
         table = pd.DataFrame([_row(trial, trials) for trial in trials], columns=COLUMNS)
         table = table.astype({"lowers_precision": bool, "measured": float})
-        self.table = table.sort_values(["lowers_precision", "measured"], ascending=[True, False], ignore_index=True)
+        self.table = table.sort_values(
+            ["lowers_precision", "measured"], ascending=[True, False], ignore_index=True
+        )
         self._steps_checked = max((trial.steps_checked for trial in trials), default=0)
 
     @property
@@ -93,9 +95,13 @@ class Verification(Reported):
                 checked = f"Checked over {self._steps_checked} steps, with their weights and optimizers"
             blocks += [Text(f"{checked}, and timed by the wall clock:", leads_in=True), Table(exact[SHOWN])]
         if len(lossy := raced[raced.lowers_precision]):
-            blocks.append(Text("With less precision, and so unchecked but for the relative error:", leads_in=True))
+            blocks.append(
+                Text("With less precision, and so unchecked but for the relative error:", leads_in=True)
+            )
             blocks.append(Table(lossy[SHOWN].assign(error=lossy.error.map("{:.1e}".format))))
         with_reasons = self.table[self.table.reason != ""]
         for (status, reason), rows in with_reasons.groupby(["status", "reason"], sort=False):
             blocks.append(Text(f"{', '.join(rows.remedy)}: {status}, {reason}"))
-        return Report(blocks, {"best": None if self.best is None else self.best.remedy, "remedies": self.table})
+        return Report(
+            blocks, {"best": None if self.best is None else self.best.remedy, "remedies": self.table}
+        )

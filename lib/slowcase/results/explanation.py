@@ -41,7 +41,12 @@ class Explanation(Reported):
         return [Text(self.headline, label, leads_in=True), causes]
 
     def report(self) -> Report:
-        data = {"headline": self.headline, "causes": self.causes, "limit": self.limit, "table": self.table.to_dict()}
+        data = {
+            "headline": self.headline,
+            "causes": self.causes,
+            "limit": self.limit,
+            "table": self.table.to_dict(),
+        }
         return Report([*self.in_words(), Table(self.table, with_index=True)], data)
 
 
@@ -92,8 +97,12 @@ def explain(case: Case, names: Sequence[str], evidence: Evidence | None) -> Expl
     steps = evidence.steps if evidence else [Step("", False, 0, 0) for _ in names]
     counters = evidence.counters if evidence else None
     moved_bytes = case.bytes or steps[-1].operands.bytes
-    slow, *rivals = (as_contender(step, name, case, moved_bytes) for step, name in zip(steps, names, strict=True))
-    gap, headline, is_slower = _against_the_rival(case, slow, rivals[0]) if rivals else _against_its_ceiling(slow)
+    slow, *rivals = (
+        as_contender(step, name, case, moved_bytes) for step, name in zip(steps, names, strict=True)
+    )
+    gap, headline, is_slower = (
+        _against_the_rival(case, slow, rivals[0]) if rivals else _against_its_ceiling(slow)
+    )
     if case.values:
         headline = f"With {describe(case.values)}, {headline}"
     causes = gap.causes() if is_slower and evidence else []

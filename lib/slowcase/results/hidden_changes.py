@@ -52,10 +52,9 @@ def of(old: Entry, new: Entry, threshold: float) -> Hidden:
 def by_new_kernels(
     before: Mapping[Any, Entry], after: Mapping[Any, Entry], threshold: float
 ) -> dict[str, Any]:
-    """Return a row for the whole program, if kernels that only the new file has make it a regression."""
+    """Return the whole program's times, if kernels that only the new file has make it a regression."""
     old_us, new_us = (sum(map(_total_us, entries.values())) for entries in (before, after))
     added_us = sum(_total_us(entry) for key, entry in after.items() if key not in before)
     if not old_us or min(added_us, new_us - old_us) <= threshold * old_us:
         return {}
-    times = {"old_us": old_us, "new_us": new_us, "ratio": new_us / old_us}
-    return {"contender": "(all launches)", "case": "", **times, "verdict": "REGRESSION: new kernels"}
+    return {"old_us": old_us, "new_us": new_us, "ratio": new_us / old_us}

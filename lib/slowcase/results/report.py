@@ -1,4 +1,4 @@
-"""A report is a list of blocks, and renders as text, HTML, Markdown or JSON. Users' text stays text in each."""
+"""Render a list of blocks as text, HTML, Markdown or JSON. Users' text stays text in each."""
 
 import json
 import math
@@ -13,6 +13,7 @@ import pandas as pd
 
 from slowcase.explaining.finding import Finding
 
+WIDEST_CELL = 80
 MOST_MARKDOWN_ROWS = 200  # a comment on GitHub takes 65,536 characters
 
 
@@ -95,11 +96,18 @@ class Table:
         header = ["", *self.frame.columns] if self.with_index else list(self.frame.columns)
         rows = [header, ["---"] * len(header), *self.frame[:MOST_MARKDOWN_ROWS].itertuples(self.with_index)]
         left_out = len(self.frame) - MOST_MARKDOWN_ROWS
-        return "\n".join(map(_markdown_row, rows)) + (f"\n\nAnd {left_out:,} more rows." if left_out > 0 else "")
+        return "\n".join(map(_markdown_row, rows)) + (
+            f"\n\nAnd {left_out:,} more rows." if left_out > 0 else ""
+        )
 
     @property
     def _look(self) -> dict[str, Any]:
         return {"index": self.with_index, "float_format": self.numbers.format, "na_rep": self.missing}
+
+
+def terminal_table(frame: pd.DataFrame) -> Table:
+    """Return a table of figures of any size, whose long names a terminal cuts short."""
+    return Table(frame.astype(object).fillna(""), "{:.6g}", widest_cell=WIDEST_CELL)
 
 
 @dataclass(frozen=True)
@@ -119,14 +127,19 @@ class Findings:
     def text(self) -> str:
         if self.is_compact:
             return self._numbered(self._one_liners())
-        return self._numbered(f"{finding.title}\n   {finding.text}\n   {finding.remedy}" for finding in self.findings)
+        return self._numbered(
+            f"{finding.title}\n   {finding.text}\n   {finding.remedy}" for finding in self.findings
+        )
 
     def html(self) -> str:
         items = [
-            f"<strong>{escape(finding.title)}</strong><br>{escape(finding.text)}<br><em>{escape(finding.remedy)}</em>"
+            f"<strong>{escape(finding.title)}</strong><br>{escape(finding.text)}<br>"
+            f"<em>{escape(finding.remedy)}</em>"
             for finding in self.findings
         ]
-        listed = "".join(f"<li>{item}</li>" for item in (map(escape, self._one_liners()) if self.is_compact else items))
+        listed = "".join(
+            f"<li>{item}</li>" for item in (map(escape, self._one_liners()) if self.is_compact else items)
+        )
         return f'<ol start="{self.first_number}">{listed}</ol>'
 
     def markdown(self) -> str:

@@ -13,13 +13,13 @@ import pandas as pd
 
 from slowcase.casebook import protocols, recording
 from slowcase.errors import UsageError, unknown
-from slowcase.model.outcomes import Evidence
 from slowcase.model import stats
 from slowcase.model.measurements import Case, Entry, Machine, QuotedEntry, default_kind, describe
+from slowcase.model.outcomes import Evidence
 from slowcase.results import ratios
-from slowcase.results.report import Block, Report, Reported, Table, Text
 from slowcase.results.explanation import Explanation, explain
 from slowcase.results.ratios import Lineup, Speedup
+from slowcase.results.report import Block, Report, Reported, Table, Text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -91,7 +91,8 @@ class Result(Reported):
                 groups.setdefault(self._key(case, axes), []).append(lineup)
         speedups = [ratios.speedup(lineups, None, left_out=0) for lineups in groups.values()]
         columns = {
-            name: [getattr(speedup, name) for speedup in speedups] for name in ("ratio", "low", "high", "end_to_end")
+            name: [getattr(speedup, name) for speedup in speedups]
+            for name in ("ratio", "low", "high", "end_to_end")
         }
         return pd.DataFrame(columns | {"text": list(map(str, speedups))}, self._index(groups, axes))
 
@@ -112,7 +113,7 @@ class Result(Reported):
         return table
 
     def speed_over(self, over: str | Sequence[str], *axes: str) -> pd.DataFrame:
-        """Return each other contender's speed over the fastest of `over`, by median times, laid out as `wide`."""
+        """Return a table like `wide` of each other contender's speed over the fastest of `over`."""
         rivals = _listed(over)
         times = self.wide("time_us", *axes)
         self._check_names(*rivals)
@@ -133,7 +134,9 @@ class Result(Reported):
         """Return a recording of this one race."""
         entries = [entry for case in self.cases for entry in case.entries.values()]
         if not self.machine or default_kind(entries) == "reported":
-            raise UsageError("Only a race can be saved. `slowcase compare` takes another tool's file as it is.")
+            raise UsageError(
+                "Only a race can be saved. `slowcase compare` takes another tool's file as it is."
+            )
         cases = msgspec.convert([recording.case_as_json(case) for case in self.cases], list[Case])
         race = recording.StoredRace("", {}, cases, self.settings)
         saved = recording.Recording(name, recording.now(), self.machine, races=[race])
@@ -188,7 +191,9 @@ class Result(Reported):
     def _remarks(self) -> list[str]:
         has_kernel_time = any(entry.has_kernel_time for case in self.cases for entry in case.entries.values())
         speedups = self._over_the_first() if has_kernel_time else []
-        remarks = [f"{name} over {first}: {speedup}." for name, first, speedup in speedups if speedup.disagreement]
+        remarks = [
+            f"{name} over {first}: {speedup}." for name, first, speedup in speedups if speedup.disagreement
+        ]
         if any(map(_are_all_wrong, self.cases)):
             remarks.append(ALL_WRONG)
         return remarks + self.notes
@@ -219,7 +224,7 @@ class Result(Reported):
         return [gap[1:] for gap in sorted(gaps or alone, key=lambda gap: -gap[0])]
 
     def plot(self) -> "Figure":
-        """Draw the contenders that were right: their rates if the race declared its work, or else their times."""
+        """Draw the contenders that were right: their rates if the work is declared, or else times."""
         from slowcase import plots
 
         table = self.table
@@ -255,7 +260,10 @@ class Result(Reported):
 
     def report(self) -> Report:
         remarks = self._remarks()
-        blocks: list[Block] = [Table(self.summary(), missing="NaN"), *(Text(text, leads_in=True) for text in remarks)]
+        blocks: list[Block] = [
+            Table(self.summary(), missing="NaN"),
+            *(Text(text, leads_in=True) for text in remarks),
+        ]
         return Report(blocks, {"results": self.table, "notes": remarks})
 
 
@@ -275,7 +283,9 @@ def _as_held(axis: str, value: Any, known: Sequence[Any]) -> Any:
 
 def _survivors(cases: list[Case]) -> list[Case]:
     """Return the cases without those in which everyone failed, as after a crash, unless that leaves none."""
-    return [case for case in cases if any(entry.status != "failed" for entry in case.entries.values())] or cases
+    return [
+        case for case in cases if any(entry.status != "failed" for entry in case.entries.values())
+    ] or cases
 
 
 def _are_all_wrong(case: Case) -> bool:

@@ -10,7 +10,15 @@ import pandas as pd
 from slowcase.explaining.finding import duration
 from slowcase.model import matching, stats
 from slowcase.model.measurements import Case, Entry
-from slowcase.model.outcomes import AFTER_START_UP, START_UP, WALL, CommandRace, CommandRuns, Evidence, KernelSamples
+from slowcase.model.outcomes import (
+    AFTER_START_UP,
+    START_UP,
+    WALL,
+    CommandRace,
+    CommandRuns,
+    Evidence,
+    KernelSamples,
+)
 from slowcase.model.trace import short_name
 from slowcase.results import comparing
 from slowcase.results.explanation import LEAST_GAP, Explanation, explain
@@ -30,7 +38,9 @@ def differ_in(sides: Sequence[CommandRuns], part: str) -> bool:
     return ratio.points_above(LEAST_GAP) or ratio.points_below(1 / LEAST_GAP)
 
 
-def matched(old: Mapping[str, KernelSamples], new: Mapping[str, KernelSamples]) -> list[tuple[str | None, str | None]]:
+def matched(
+    old: Mapping[str, KernelSamples], new: Mapping[str, KernelSamples]
+) -> list[tuple[str | None, str | None]]:
     """Pair kernels by name; then by the name's stem; then as the only ones left, if launched as often."""
     pairs = matching.matched(list(old), list(new), [str, matching.stem])
     lost = [ours for ours, theirs in pairs if ours and not theirs]
@@ -55,11 +65,16 @@ class Versus(Reported):
     def _entries(self, side: int) -> dict[str, Entry]:
         """Return an entry for each part of a side's runs."""
         if times := self._race.sides[side].times:
-            return {part: Entry(timer="wall", time_ns=ns, host_ns=ns, end_to_end_ns=ns) for part, ns in times.items()}
+            return {
+                part: Entry(timer="wall", time_ns=ns, host_ns=ns, end_to_end_ns=ns)
+                for part, ns in times.items()
+            }
         return {WALL: Entry(self._race.status, self._race.reason) if side else Entry("skipped")}
 
     def _as_result(self, parts: dict[str, dict[str, Entry]]) -> Result:
-        return Result([Case({"part": part}, entries, "warm") for part, entries in parts.items()], machine=self.machine)
+        return Result(
+            [Case({"part": part}, entries, "warm") for part, entries in parts.items()], machine=self.machine
+        )
 
     def side(self, side: int) -> Result:
         """Return what the verdict rests on. Start-up alone is too noisy for that, and is in the wall time."""
@@ -83,7 +98,9 @@ class Versus(Reported):
         rows = []
         for part in a:
             judged = self.comparison.judgements.get(comparing.key_of(CONTENDER, {"part": part}))
-            ratio = [*judged.interval, judged.words] if judged else [*stats.paired_ratio(b[part], a[part]), ""]
+            ratio = (
+                [*judged.interval, judged.words] if judged else [*stats.paired_ratio(b[part], a[part]), ""]
+            )
             rows.append([part, duration(_median_us(a[part])), duration(_median_us(b[part])), *ratio])
         return pd.DataFrame(rows, columns=["", *SIDES, "ratio", "low", "high", "verdict"])
 
@@ -97,7 +114,9 @@ class Versus(Reported):
             b = new[theirs] if theirs else NEVER_LAUNCHED
             ratio = stats.paired_ratio(b.ns, a.ns) if ours and theirs else [math.nan] * 3
             names = dict.fromkeys(short_name(name)[:NAME_LENGTH] for name in (ours, theirs) if name)
-            rows.append([" -> ".join(names), a.launches, b.launches, _median_us(a.ns), _median_us(b.ns), *ratio])
+            rows.append(
+                [" -> ".join(names), a.launches, b.launches, _median_us(a.ns), _median_us(b.ns), *ratio]
+            )
         table = pd.DataFrame(rows, columns=KERNEL_COLUMNS)
         change = (table.B_us - table.A_us).abs()
         return table.loc[change.sort_values(ascending=False, kind="stable").index].reset_index(drop=True)

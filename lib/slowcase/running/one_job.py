@@ -11,7 +11,7 @@ from filelock import Timeout
 from slowcase.casebook import catalog, notebooks, parameters, recording, staleness
 from slowcase.errors import UsageError
 from slowcase.gpu.cards import Card
-from slowcase.lab import protocol
+from slowcase.model.measurements import BUSY_CARD
 from slowcase.running import recorder
 from slowcase.running.execution import execute
 from slowcase.running.jobs import Job
@@ -56,7 +56,7 @@ def _work(job: Job, card: Card | None, stop: threading.Event) -> Summary:
         print(f"{job.page}: starting afresh, since {', '.join(changed)} changed", file=sys.stderr)
     print(f"{job.page}: running", file=sys.stderr)
     request.card_is_busy = bool(card and card.other_processes())
-    warnings = [f"As this run began, {protocol.BUSY}."] if saved.was_busy(request.card_is_busy) else []
+    warnings = [f"As this run began, {BUSY_CARD}."] if saved.was_busy(request.card_is_busy) else []
     for warning in warnings:
         print(f"{job.page}: warning: {warning}", file=sys.stderr)
     done = execute(job, request, card.variables if card else {}, stop)

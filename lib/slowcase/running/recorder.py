@@ -44,7 +44,7 @@ def _own_files(job: Job, run: Run, saved: Path, last_cell: int) -> dict[str, str
         _portable_name(path.resolve(), job.folder): "edited in use"
         if edited
         else str(fingerprints.of_path(path))
-        for path, edited in sorted((files | used_files.listed(saved, last_cell)).items())
+        for path, edited in sorted((files | used_files.used_in_measuring(saved)).items())
         if path.is_file() and not path.resolve().is_relative_to(WORKBENCH)
     }
 
@@ -67,7 +67,12 @@ def _measurements(run: Run) -> dict[str, list[recording.Json]]:
 def _recording_of(job: Job, run: Run, request: protocol.Request) -> recording.Recording:
     """Return the run's recording. Raises a ValueError where a replay would."""
     labs = run.journal.labs
-    head = {"format": migrations.FORMAT, "name": job.name, "date": request.began, "machine": labs[0]["machine"]}
+    head = {
+        "format": migrations.FORMAT,
+        "name": job.name,
+        "date": request.began,
+        "machine": labs[0]["machine"],
+    }
     made = recording.from_json(head | _measurements(run))
     made.parameters = {name: value for name, value in request.parameters.items() if name != "source"}
     last = max((measurement["cell"] for measurement in run.journal.measurements), default=0)

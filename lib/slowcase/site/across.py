@@ -37,7 +37,7 @@ def _verdicts(claim: str, runs: Sequence[Summary]) -> list[str]:
     row = [heading, claim]
     for run in runs:
         if claim in run.claims:
-            row.append(pages.link(run, markup.VERDICTS[run.claims[claim]], claim))
+            row.append(pages.link(run, markup.verdict(run.claims[claim]), claim))
         else:
             row.append("Not reached")
     return row

@@ -116,7 +116,7 @@ def _opening_and_body(
 
 def _sections_of_claims(run: Run) -> dict[str, str]:
     """Return the heading that each claim stands under."""
-    shown = {f"{markup.VERDICTS[holds]}: {text}": text for text, holds in run.journal.claims.items()}
+    shown = {f"{markup.verdict(holds)}: {text}": text for text, holds in run.journal.claims.items()}
     sections = {}
     section = ""
     for cell in run.notebook.cells:

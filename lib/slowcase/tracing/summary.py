@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from slowcase.errors import counted
-from slowcase.model.step import LAUNCH_BOUND, Copies, Operation, Step, Total
 from slowcase.model.kernels import Kernel
+from slowcase.model.step import LAUNCH_BOUND, Copies, Operation, Step, Total
 from slowcase.model.trace import Activity, Trace, busiest_device, busy_spans, busy_time, merged, short_name
 from slowcase.tracing import idle, launched, patterns
 from slowcase.tracing.host import Host
@@ -37,7 +37,9 @@ def _operations(calls: Sequence[OperatorCall], scale: float = 1.0) -> list[Opera
         key = (call.name, call.signature, call.place[:2], call.backward, call.pattern, call.family)
         if key not in operations:
             place = call.place.module, call.place.where, call.backward
-            operations[key] = Operation(call.name, call.arguments, *place, call.pattern, call.family, _precision(call))
+            operations[key] = Operation(
+                call.name, call.arguments, *place, call.pattern, call.family, _precision(call)
+            )
         operation = operations[key]
         operation.calls += 1
         operation.us += scale * call.ns / 1e3
@@ -57,7 +59,9 @@ def _kernels(activities: Sequence[Activity]) -> list[Kernel]:
     for launch in (activity for activity in activities if activity.kind == "kernel"):
         shape = launch.blocks, launch.threads, launch.registers, launch.shared_bytes
         if (launch.name, shape) not in kernels:
-            kernels[launch.name, shape] = Kernel(short_name(launch.name), 0, 0.0, *shape, full_name=launch.name)
+            kernels[launch.name, shape] = Kernel(
+                short_name(launch.name), 0, 0.0, *shape, full_name=launch.name
+            )
         kernel = kernels[launch.name, shape]
         kernel.count += 1
         kernel.us += (launch.end - launch.start) / 1e3
@@ -96,7 +100,9 @@ def _timeline(spans: Sequence[tuple[int, int, str]], start: int, end: int) -> li
     drawn: list[tuple[float, float, str]] = []
     least_gap = (end - start) / TIMELINE_STEPS
     for family in dict.fromkeys(family for *_, family in spans):
-        for since, until in merged(((since, until) for since, until, kind in spans if kind == family), least_gap):
+        for since, until in merged(
+            ((since, until) for since, until, kind in spans if kind == family), least_gap
+        ):
             drawn.append((round((since - start) / 1e3, 1), round((until - start) / 1e3, 1), family))
     return drawn
 
@@ -121,11 +127,13 @@ def _of_the_busiest_device(trace: Trace) -> tuple[Trace, list[str]]:
     if (devices := len({activity.device for activity in trace.activities})) > 1:
         device = busiest_device(trace.activities)
         notes.append(f"{counted(devices, 'GPU')} worked. Only the busiest, number {device}, is shown.")
-        trace = replace(trace, activities=[activity for activity in trace.activities if activity.device == device])
+        trace = replace(
+            trace, activities=[activity for activity in trace.activities if activity.device == device]
+        )
     if (processes := len({activity.process for activity in trace.activities})) > 1:
         notes.append(
-            f"The work of {processes} processes is pooled, as if on one GPU. If each has a GPU of its own, those "
-            "are less busy than it seems."
+            f"The work of {processes} processes is pooled, as if on one GPU. If each has a GPU of its own, "
+            "those are less busy than it seems."
         )
     return trace, notes
 

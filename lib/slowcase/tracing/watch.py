@@ -1,4 +1,4 @@
-"""Watch a step in this process, and sum it up. This is the only part of the package that needs torch's profiler."""
+"""Watch a step in this process with torch's profiler, and sum it up."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ LONG_STEP_NS = 3e8  # from which it is traced only once
 
 
 class Watch:
-    """Two passes over a step: one is `timed`, with shapes and the GPU's record, and one `followed` by line."""
+    """Two passes over a step: one is `timed`, with shapes and kernels, and one `followed` by line."""
 
     def __init__(self) -> None:
         self._timed = Trace()
@@ -107,7 +107,9 @@ class Watch:
         places = Places()
         if self.was_followed:
             places = lines.places_in(self._timed, self._followed, self._follower)
-        trace = replace(self._timed, operators=[operator for operator in self._timed.operators if operator.name != EDGE])
+        trace = replace(
+            self._timed, operators=[operator for operator in self._timed.operators if operator.name != EDGE]
+        )
         step = summarize(
             trace, places, self._span, pace.wall_ns, pace.loading_ns if any(pace.waits) else None
         )

@@ -1,9 +1,9 @@
 """The rules. Each is called as `rule(step, rival)`, with None for a step alone, and yields `Finding`s.
 
-A finding names its evidence and the microseconds at stake. With no evidence, a rule says nothing. host.py is about
-what keeps the GPU idle, operators.py about torch's operators, and rivals.py about a whole call beside another.
-Inside a kernel, measured.py reads what was counted, code.py the machine code, and shapes.py the launch.
-forms.py has the rule's type, and two decorators that spare most rules from dealing with the rival.
+A finding names its evidence and the microseconds at stake. With no evidence, a rule says nothing. host.py is
+about what keeps the GPU idle, operators.py about torch's operators, and rivals.py about a whole call beside
+another. Inside a kernel, measured.py reads what was counted, code.py the machine code, and shapes.py the
+launch. forms.py has the rule's type, and two decorators that spare most rules from dealing with the rival.
 """
 
 from slowcase.explaining.finding import Tier

@@ -23,7 +23,11 @@ WIDEST_LOAD, NARROW_LOAD = 16, 4  # bytes
 # Shares of the peak bandwidth: that which shows a rival to be streaming, and those at which width can matter.
 STREAMING, LEAST_BOUND_BY_WIDTH, MOST_BOUND_BY_WIDTH = 0.6, 0.15, 0.75
 NO_CODE = Code(0, {}, {}, {}, {}, 0, {}, 0, 0, 0)
-COSTLY_LABELS = {"fp64": "fp64 in the code", "division": "divisions in the code", "rearranging": "moves in the loop"}
+COSTLY_LABELS = {
+    "fp64": "fp64 in the code",
+    "division": "divisions in the code",
+    "rearranging": "moves in the loop",
+}
 
 
 def _has_code(kernel: Kernel | None) -> bool:
@@ -39,7 +43,7 @@ def _costly(kernel: Kernel | None, kind: str) -> Costly:
 
 
 def _stands_out(pair: Pair, kind: str) -> bool:
-    """Say whether a costly kind of instruction is common in the kernel, and twice as common as in its rival."""
+    """Say whether a costly kind of instruction is common in the kernel, and twice as in its rival."""
     return _costly(pair.kernel, kind).share >= max(LEAST_SHARES[kind], 2 * _costly(pair.rival, kind).share)
 
 
@@ -87,11 +91,15 @@ def duplicates(pair: Pair) -> Iterator[Finding]:
         return
     if not any(USES_INDICES.search(operation.name) for operation in pair.operations):
         return
-    lost = ours.most * _us_a_duplicate(pair.kernel) - (theirs.most * _us_a_duplicate(pair.rival) if theirs else 0)
+    lost = ours.most * _us_a_duplicate(pair.kernel) - (
+        theirs.most * _us_a_duplicate(pair.rival) if theirs else 0
+    )
     text = f"runs {ours.operator}, where {ours.most:,} of {ours.indices:,} indices are the same"
     if _has_atomics(pair.kernel):
         remedy = "Sum the duplicates first, by a reduction over sorted segments or by a matmul."
-        yield Finding(kinds.CONTENDED_ATOMICS, f"{text}, so that its atomics are contended.", lost, "", remedy)
+        yield Finding(
+            kinds.CONTENDED_ATOMICS, f"{text}, so that its atomics are contended.", lost, "", remedy
+        )
     else:
         remedy = "Add with atomics, as index_add_ does, or sum the duplicates first."
         text += ", and adds those duplicates one by one."
@@ -111,15 +119,21 @@ def rearranged_operands(pair: Pair) -> Iterator[Finding]:
     single, their_single = _single_loads(pair.kernel), _single_loads(pair.rival)
     if single >= max(MANY_SINGLE_LOADS, MORE_SINGLE_LOADS * their_single):
         text = f"feeds the tensor cores by {single} loads of single elements, as if its rows were not aligned"
-        remedy = "Pad the rows to a multiple of 16 elements, or tell the compiler what their stride divides by."
+        remedy = (
+            "Pad the rows to a multiple of 16 elements, or tell the compiler what their stride divides by."
+        )
         yield Finding(kinds.LOST_ALIGNMENT, text + _against(pair, their_single), pair.us, where, remedy)
     else:
-        moves, their_moves = (_costly(kernel, "rearranging").instructions for kernel in (pair.kernel, pair.rival))
-        text = (
-            f"rearranges an operand for the tensor cores, with {moves:,} permutes, shuffles and moves through "
-            "shared memory in its main loop"
+        moves, their_moves = (
+            _costly(kernel, "rearranging").instructions for kernel in (pair.kernel, pair.rival)
         )
-        remedy = "Store the operands as the tensor cores read them: for 8-bit types and TF32, with K contiguous."
+        text = (
+            f"rearranges an operand for the tensor cores, with {moves:,} permutes, shuffles and moves "
+            "through shared memory in its main loop"
+        )
+        remedy = (
+            "Store the operands as the tensor cores read them: for 8-bit types and TF32, with K contiguous."
+        )
         yield Finding(kinds.REARRANGED_OPERANDS, text + _against(pair, their_moves), pair.us, where, remedy)
 
 
@@ -216,12 +230,14 @@ def unpadded_rows(pair: Pair) -> Iterator[Finding]:
     if kernel.counts is not None or not (kernel.code and kernel.code.shared_loads and rival and rival.code):
         return
     shorter, longer = sorted((kernel.code.instructions, rival.code.instructions))
-    is_alike = kernel.code.loads == rival.code.loads and kernel.blocks == rival.blocks and longer <= ALIKE * shorter
+    is_alike = (
+        kernel.code.loads == rival.code.loads and kernel.blocks == rival.blocks and longer <= ALIKE * shorter
+    )
     if is_alike and kernel.shared_bytes < rival.shared_bytes <= ALIKE * kernel.shared_bytes:
         text = (
-            f"seems to have bank conflicts: its accesses were not counted, but it has {kernel.shared_bytes:,} B "
-            f"of shared memory where {pair.rival_name}'s, with the same loads and blocks, has "
-            f"{rival.shared_bytes:,}."
+            "seems to have bank conflicts: its accesses were not counted, but it has "
+            f"{kernel.shared_bytes:,} B of shared memory where {pair.rival_name}'s, with the same loads and "
+            f"blocks, has {rival.shared_bytes:,}."
         )
         yield Finding(kinds.BANK_CONFLICTS, text, pair.us, "", PAD_THE_ROWS)
 

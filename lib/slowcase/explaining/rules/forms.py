@@ -31,7 +31,7 @@ def of_each_side(look: Callable[[Step], Iterator[Finding]]) -> Rule:
 
 
 def of_each_kernel(look: Callable[[pairs.Pair], Iterator[Finding]]) -> Rule:
-    """Make a rule of a function that looks at one kernel. Its findings' texts go on from "The kernel NAME"."""
+    """Make a rule of a function that looks at one kernel. Its texts go on from "The kernel NAME"."""
 
     def rule(step: Step, rival: Step | None) -> Iterator[Finding]:
         for pair in pairs.of(step, rival):

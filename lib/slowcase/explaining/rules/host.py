@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from slowcase.errors import counted
 from slowcase.explaining import kinds
-from slowcase.explaining.rules.forms import of_each_side
 from slowcase.explaining.finding import Finding, amount, duration
+from slowcase.explaining.rules.forms import of_each_side
 from slowcase.model import step as reasons
 from slowcase.model.step import TRANSFER, Operation, Stall, Step
 
@@ -111,7 +111,11 @@ def allocator_churn(step: Step) -> Iterator[Finding]:
 @of_each_side
 def pageable_copies(step: Step) -> Iterator[Finding]:
     """Find copies that the host must stage through a pinned buffer."""
-    copies = tuple(operation for operation in step.operations if operation.family == TRANSFER and "Pageable" in "".join(operation.kernels))
+    copies = tuple(
+        operation
+        for operation in step.operations
+        if operation.family == TRANSFER and "Pageable" in "".join(operation.kernels)
+    )
     if not copies:
         return
     time = sum(copy.us for copy in copies)
@@ -120,5 +124,10 @@ def pageable_copies(step: Step) -> Iterator[Finding]:
     text = f"Copies of {amount(size)} to or from pageable memory take {duration(time)}, and block the host."
     remedy = "Pin the host's buffer (pin_memory=True), and copy with non_blocking=True."
     yield Finding(
-        kinds.PAGEABLE_COPIES, text, time - pinned + step.idle_us(reasons.UPLOAD), copies[0].where, remedy, copies
+        kinds.PAGEABLE_COPIES,
+        text,
+        time - pinned + step.idle_us(reasons.UPLOAD),
+        copies[0].where,
+        remedy,
+        copies,
     )

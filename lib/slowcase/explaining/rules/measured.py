@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from slowcase.explaining import kinds
-from slowcase.explaining.rules.forms import of_each_kernel
 from slowcase.explaining.finding import Finding
 from slowcase.explaining.pairs import Pair
+from slowcase.explaining.rules.forms import of_each_kernel
 from slowcase.model.kernels import Kernel, Limits
 
 Counts = dict[str, float]
@@ -201,7 +201,9 @@ def symptoms(pair: Pair) -> Iterator[Finding]:
     for symptom in SYMPTOMS:
         if symptom.figure(counts) < symptom.least or (symptom.kind == kinds.FP64 and is_fp64_meant):
             continue
-        text = symptom.sentence.format(figure=_shown(symptom, counts) + symptom.unit, sectors=_sectors(counts))
+        text = symptom.sentence.format(
+            figure=_shown(symptom, counts) + symptom.unit, sectors=_sectors(counts)
+        )
         if theirs:
             figure = _shown(symptom, theirs) + symptom.unit if symptom.figure(theirs) else "none"
             text += f"; {pair.rival_name} has {figure}"

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from slowcase.errors import counted
 from slowcase.explaining import kinds
-from slowcase.explaining.rules.forms import about, of_each_side
 from slowcase.explaining.finding import Finding, duration
+from slowcase.explaining.pairs import REACHABLE
+from slowcase.explaining.rules.forms import about, of_each_side
 from slowcase.model.step import TRANSFER, Operation, Step
 from slowcase.tracing import patterns, work
-from slowcase.explaining.pairs import REACHABLE
 
 CONVERTS = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose|transpose_[NC]")
 FAR = 0.4  # of a ceiling
@@ -47,7 +47,10 @@ def _calls(operations: Sequence[Operation], noun: str) -> str:
 
 def _gain(step: Step, operations: Sequence[Operation], precision: str | None = None) -> float:
     """Return the time that good kernels would save."""
-    return sum(max(0, operation.us - (step.floor_us(operation, precision) or operation.us) / REACHABLE) for operation in operations)
+    return sum(
+        max(0, operation.us - (step.floor_us(operation, precision) or operation.us) / REACHABLE)
+        for operation in operations
+    )
 
 
 def _share(step: Step, operations: Sequence[Operation]) -> float:
@@ -64,7 +67,10 @@ def unfused_attention(step: Step) -> Iterator[Finding]:
         matmuls = [operation for operation in blamed if operation.flops]
         rates = step.ceilings.tflops if step.ceilings else {}
         fused = sum(
-            operation.flops / rates[operation.precision] / FAR / 1e6 if operation.precision in rates else operation.us for operation in matmuls
+            operation.flops / rates[operation.precision] / FAR / 1e6
+            if operation.precision in rates
+            else operation.us
+            for operation in matmuls
         )
         text = (
             f"Attention runs unfused, in {_calls(blamed, 'operator')} that take {duration(_time(blamed))} "
@@ -115,7 +121,11 @@ def _odd_size(operation: Operation) -> int | None:
 @of_each_side
 def lost_alignment(step: Step) -> Iterator[Finding]:
     """Find matmuls and convolutions whose rows are not aligned."""
-    blamed = tuple(operation for operation in step.operations if step.on_gpu and _odd_size(operation) and _gain(step, [operation]))
+    blamed = tuple(
+        operation
+        for operation in step.operations
+        if step.on_gpu and _odd_size(operation) and _gain(step, [operation])
+    )
     if blamed:
         size = _odd_size(blamed[0]) or 0
         multiple = BEST_ALIGNMENT // work.tensors(blamed[0].arguments)[0].itemsize
@@ -143,7 +153,9 @@ def tensor_cores_unused(step: Step) -> Iterator[Finding]:
             f"most in {_named(blamed[0])}."
         )
         remedy = 'If less precision will do, use torch.set_float32_matmul_precision("high"), or autocast.'
-        yield Finding(kinds.TENSOR_CORES_UNUSED, text, _gain(step, blamed, "tf32"), place(blamed[0]), remedy, blamed)
+        yield Finding(
+            kinds.TENSOR_CORES_UNUSED, text, _gain(step, blamed, "tf32"), place(blamed[0]), remedy, blamed
+        )
 
 
 @of_each_side
@@ -161,7 +173,9 @@ def memory_bound_chains(step: Step) -> Iterator[Finding]:
             f"each of which reads its data from memory again. The costliest is {worst}."
         )
         remedy = "Fuse each chain into one kernel, as torch.compile does."
-        yield Finding(kinds.MEMORY_BOUND_CHAINS, text, sum(gains.values()), place(blamed[0]), remedy, tuple(blamed))
+        yield Finding(
+            kinds.MEMORY_BOUND_CHAINS, text, sum(gains.values()), place(blamed[0]), remedy, tuple(blamed)
+        )
 
 
 def _is_far(step: Step, operation: Operation) -> bool:
@@ -173,7 +187,9 @@ def _is_strided(operation: Operation) -> bool:
     if operation.family != work.ELEMENTWISE:
         return False
     least_bytes = LARGE_OPERAND * operation.bytes / operation.calls
-    large = [tensor for tensor in work.tensors(operation.arguments) if tensor.order and tensor.bytes > least_bytes]
+    large = [
+        tensor for tensor in work.tensors(operation.arguments) if tensor.order and tensor.bytes > least_bytes
+    ]
     # Axes are counted from the end, as in broadcasting.
     innermost = {(tensor.order[-1] - len(tensor.dims), tensor.strides[tensor.order[-1]]) for tensor in large}
     return len(innermost) > 1 or any(stride > 1 for _, stride in innermost)
@@ -182,7 +198,11 @@ def _is_strided(operation: Operation) -> bool:
 @of_each_side
 def strided_operands(step: Step) -> Iterator[Finding]:
     """Find slow elementwise operators whose operands lie in different orders."""
-    if blamed := tuple(operation for operation in step.operations if step.on_gpu and _is_strided(operation) and _is_far(step, operation)):
+    if blamed := tuple(
+        operation
+        for operation in step.operations
+        if step.on_gpu and _is_strided(operation) and _is_far(step, operation)
+    ):
         tensors = work.tensors(blamed[0].arguments)
         strides = " and ".join(str(tensor.strides) for tensor in tensors if tensor.dims)
         text = (
@@ -203,8 +223,15 @@ def far_from_the_ceiling(step: Step, rival: Step | None) -> Iterator[Finding]:
             by_name[operation.name].append(operation)
     for name, blamed in by_name.items():
         text = (
-            f"{name} takes {duration(_time(blamed))} in {_calls(blamed, 'call')}, at {_share(step, blamed):.0%} "
-            f"of its ceiling, most on {work.shapes(blamed[0].arguments)}."
+            f"{name} takes {duration(_time(blamed))} in {_calls(blamed, 'call')}, at "
+            f"{_share(step, blamed):.0%} of its ceiling, most on {work.shapes(blamed[0].arguments)}."
         )
         remedy = "Try another layout, back end or kernel: case() writes a notebook to race them in."
-        yield Finding(kinds.FAR_FROM_ITS_CEILING, about(step, text), _gain(step, blamed), place(blamed[0]), remedy, tuple(blamed))
+        yield Finding(
+            kinds.FAR_FROM_ITS_CEILING,
+            about(step, text),
+            _gain(step, blamed),
+            place(blamed[0]),
+            remedy,
+            tuple(blamed),
+        )

@@ -37,14 +37,17 @@ def unequal_precision(step: Step, rival: Step | None) -> Iterator[Finding]:
     error, epsilon, their_error = step.accuracy.error, step.accuracy.epsilon, rival.accuracy.error
     if rival.accuracy.rounding is None:
         allowed = COARSER * max(error, epsilon)
-        text = f"{rival.name} is less precise, as its error is {their_error:.1e} of the answer, against {error:.1e}"
+        errors = f"its error is {their_error:.1e} of the answer, against {error:.1e}"
+        text = f"{rival.name} is less precise, as {errors}"
         remedy = "Race them at one precision."
     else:
         allowed = max(rival.accuracy.rounding, COARSER * epsilon)
         text = f"the answers differ by {their_error:.1e}, which is beyond rounding"
         remedy = "Pass reference= to see which is less precise."
     if their_error > allowed:
-        yield Finding(kinds.UNEQUAL_PRECISION, f"The race is unequal: {text}.", lost_us(step, rival), "", remedy)
+        yield Finding(
+            kinds.UNEQUAL_PRECISION, f"The race is unequal: {text}.", lost_us(step, rival), "", remedy
+        )
 
 
 def served_by_the_cache(step: Step, rival: Step | None) -> Iterator[Finding]:
@@ -57,7 +60,9 @@ def served_by_the_cache(step: Step, rival: Step | None) -> Iterator[Finding]:
             f"{rival.name} moves {amount(rival.moved_bytes)} at {theirs:.0%} of peak memory bandwidth, "
             "which only the cache allows."
         )
-        remedy = "Race with a cold cache." if rival.raced.cache == "warm" else "Or else the bytes are overcounted."
+        remedy = (
+            "Race with a cold cache." if rival.raced.cache == "warm" else "Or else the bytes are overcounted."
+        )
         yield Finding(kinds.CACHE, text, lost_us(step, rival), "", remedy)
 
 
@@ -112,5 +117,8 @@ def more_passes(step: Step, rival: Step | None) -> Iterator[Finding]:
     for kernel in sorted(step.kernels, key=lambda kernel: -kernel.us / kernel.count):
         needed_us += kernel.us * min(1, left / kernel.count)
         left = max(0, left - kernel.count)
-    text = f"{step.name} makes {step.kernel_launches:,} passes where {rival.name} makes {rival.kernel_launches:,}."
-    yield Finding(kinds.MORE_PASSES, text, step.kernel_us - needed_us, "", "Fuse them, as torch.compile does.")
+    text = f"{step.name} makes {step.kernel_launches:,} passes"
+    text += f" where {rival.name} makes {rival.kernel_launches:,}."
+    yield Finding(
+        kinds.MORE_PASSES, text, step.kernel_us - needed_us, "", "Fuse them, as torch.compile does."
+    )

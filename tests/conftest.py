@@ -27,13 +27,15 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.get_closest_marker("slow") and not config.getoption("--slow"):
-            item.add_marker(pytest.mark.skip(reason="needs --slow"))
-    if not torch.cuda.is_available() or torch.version.hip:
-        for item in items:
-            if item.path.parent.name == "gpu":
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    """Leave out the slow tests and the GPU's, unless they can run, so that a skip means a missing tool."""
+    has_nvidia_gpu = torch.cuda.is_available() and not torch.version.hip
+
+    def is_left_out(item):
+        is_too_slow = item.get_closest_marker("slow") and not config.getoption("--slow")
+        return is_too_slow or (item.path.parent.name == "gpu" and not has_nvidia_gpu)
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from small_notebooks import at_the_keyboard
 from small_notebooks import page as page_of
 
 from slowcase import cli
-from slowcase.casebook import catalog, recording
+from slowcase.casebook import catalog
 
 REPORTS = {"mi300x_gemm": 18, "pic_sheath": 9, "sgemm_placement": 12, "thrust_transform": 11, "torch_cat": 13}
 CLAIMS = REPORTS | {"training_step": 5}
@@ -222,6 +222,5 @@ def test_plain_papermill_replays_a_subset_without_triton_cupy_or_a_compiler(tmp_
     sorted(catalog.HOME.glob("data/runs/*/*.json")),
     ids=lambda path: f"{path.parent.name}-{path.stem}",
 )
-def test_recordings_open_whole_and_hold_no_path(path):
-    assert recording.read(path).to_text() == path.read_text()
+def test_recordings_hold_no_path(path):
     assert not re.search(r'[" ]/(home|tmp|root|opt|usr)/', path.read_text())

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from slowcase.profiling.watching import Watch
 
 import slowcase as sc
 from slowcase.assembly import nvidia
@@ -13,6 +12,7 @@ from slowcase.cli import main
 from slowcase.errors import MissingTool, TraceLost, UsageError
 from slowcase.gpu import cards, devices, tracer
 from slowcase.lab import abilities, doctor
+from slowcase.tracing.watch import Watch
 from slowcase_kernels.common import compiler
 from slowcase_kernels.gemm import paths, plans
 

@@ -10,18 +10,25 @@ import cupy
 import numpy as np
 import pytest
 import torch
+from kept_evidence import case_of, evidence_of, explained
 
 import slowcase as sc
 from slowcase import cli
 from slowcase.assembly import nvidia
 from slowcase.errors import MissingTool, UsageError
-from slowcase.explaining import facts, rules
+from slowcase.explaining import ranking
+from slowcase.explaining.gap import Gap, as_contender
+from slowcase.explaining.kinds import KINDS, Scope
 from slowcase.model import chrome
 from slowcase.model.measurements import Case, Entry
+from slowcase.model.outcomes import Counters
+from slowcase.profiling.result import Profile
 from slowcase.racing import ncu
 from slowcase.racing.kernel_finder import KernelFinder
 from slowcase.results.explanation import explain
 from slowcase.results.result import Result
+from slowcase.tracing.places import Places
+from slowcase.tracing.summary import summarize
 from slowcase_kernels.common import runtime
 
 DATA = Path(__file__).with_name("data")
@@ -38,10 +45,6 @@ NAMES = [name for name in TRIALS if name != MISSED]
 
 def load(name):
     return json.loads(TRIALS[name if ":" in name else f"planted: {name}"])
-
-
-def explained(trial, names=("slow", "fast")):
-    return explain(Case.from_json(trial["case"]), names, trial["evidence"])
 
 
 def first_cause(trial):
@@ -72,13 +75,13 @@ def test_padding_is_inferred_only_from_a_rival_that_differs_in_little_else(chang
 @pytest.mark.parametrize("name", PLANTED)
 def test_the_faster_side_is_not_blamed_even_when_it_loses(name, monkeypatch):
     trial, asked = load(name), []
-    trial["evidence"]["profiles"].reverse()
     assert explained(trial, ("fast", "slow")).causes == []
     # With longer kernel times it reaches the rules, which must not find the other's fault in it.
-    monkeypatch.setattr(rules, "UNEQUAL", (*rules.UNEQUAL, lambda gap: asked.append(gap) or ()))
+    causes = Gap.causes
+    monkeypatch.setattr(Gap, "causes", lambda gap: asked.append(gap) or causes(gap))
     entries = trial["case"]["entries"]
     entries["fast"]["time_ns"] = [2 * ns for ns in entries["slow"]["time_ns"]]
-    if not Case.from_json(trial["case"]).entries["slow"].held:
+    if not entries["slow"]["held"]:
         entries["fast"]["end_to_end_ns"] = [2 * ns for ns in entries["slow"]["end_to_end_ns"]]
     kinds = [cause.kind for cause in explained(trial, ("fast", "slow")).causes]
     assert asked
@@ -125,19 +128,16 @@ def test_a_trace_gives_only_the_calls_own_work():
     parsed = [
         chrome.parse({"ts": 0} | event for event in traces[name]) for name in ("an item", "single floats")
     ]
-    waiting, plain = (facts.from_trace(t.between(t.activities[0], t.activities[-1])) for t in parsed)
-    assert (waiting["waits"], waiting["copies"]["DtoH"]["bytes"], len(waiting["kernels"])) == (
-        ["cudaStreamSynchronize"],
-        4,
-        2,
-    )
-    (kernel,) = plain["kernels"]
-    assert (kernel["name"], kernel["blocks"], kernel["threads"], plain["waits"]) == (
-        "kernel",
-        131072,
-        256,
-        [],
-    )
+    waiting, plain = (summarize(t.between(t.activities[0], t.activities[-1]), Places()) for t in parsed)
+    assert (waiting.copies["DtoH"].bytes, len(waiting.kernels)) == (4, 2)
+    (kernel,) = plain.kernels
+    assert (kernel.name, kernel.blocks, kernel.threads, plain.copies) == ("kernel", 131072, 256, {})
+
+
+def finder_after(call):
+    with (finder := KernelFinder()).watching():
+        call()
+    return finder
 
 
 def test_kernels_of_one_name_are_told_apart_or_left_alone():
@@ -145,18 +145,18 @@ def test_kernels_of_one_name_are_told_apart_or_left_alone():
         cupy.RawKernel(f'extern "C" __global__ void twin({t}* p) {{ p[1] = p[0]; }}', "twin")
         for t in ("char", "int4")
     )
-    assert [KernelFinder(lambda k=k: k).code("twin", 0, "sm_90")["loads"] for k in (narrow, wide)] == [
+    assert [finder_after(lambda k=k: k).code("twin", 0, "sm_90").loads for k in (narrow, wide)] == [
         {"1": 1},
         {"16": 1},
     ]
-    assert KernelFinder(lambda: None).code("twin", 0, "sm_90") is None
+    assert KernelFinder().code("twin", 0, "sm_90") is None
 
 
 def test_our_own_kernels_are_found_though_no_python_launched_them():
     ours = [runtime.Kernel("concat/upload.cu", "cat_upload", n, "#define CAPACITY 8") for n in (32, 64, 96)]
     for kernel in ours[:2]:
         kernel._loaded[0] = 1, 1
-    rebuilt = list(KernelFinder(lambda: None).rebuilds("cat_upload", ours[1].binary("sm_90"), "sm_90"))
+    rebuilt = list(KernelFinder().rebuilds("cat_upload", ours[1].binary("sm_90"), "sm_90"))
     assert [nvidia.read(cubin, "cat_upload")["instructions"] for cubin in rebuilt] == [
         sc.disassemble(kernel, "sm_90")["instructions"] for kernel in (ours[1], ours[0])
     ]
@@ -176,11 +176,8 @@ def test_counters_are_summed_for_each_contender_or_refused_clearly(monkeypatch):
     rows += [(2, "spin_kernel", "dram__bytes.sum", 9), (3, "k", "dram__bytes.sum", 7)]
     rows += [(4, "spin_kernel", "dram__bytes.sum", 9), (5, "k", "dram__bytes.sum", "n/a")]
     first, second, third = ncu.from_report("\n".join(",".join(f'"{cell}"' for cell in row) for row in rows))
-    assert (first, second["dram_bytes"]) == (
-        {"kernels": {"k": {}}, "dram_bytes": 2000, "stalls": {"barrier": 0.75, "wait": 0.25}},
-        7,
-    )
-    assert third["dram_bytes"] is None
+    assert first == (Counters(2000, {"barrier": 0.75, "wait": 0.25}), {"k": {}})
+    assert (second.counters.dram_bytes, third.counters.dram_bytes) == (7, None)
     with pytest.raises(UsageError, match="may not read"):
         ncu.from_report("==ERROR== ERR_NVGPUCTRPERM - The user does not have permission")
     monkeypatch.setattr("shutil.which", lambda name: None)
@@ -274,8 +271,8 @@ def test_one_stalled_round_of_six_hides_no_large_gap_and_invents_none(name, stal
     trial = load(name)
     slow, fast = (trial["case"]["entries"][side] for side in ("slow", "fast"))
     for key in ("time_ns", "host_ns", "end_to_end_ns"):
-        slow[key], fast[key] = ([statistics.median(side[key])] * 6 for side in (slow, fast))
-        fast[key][0] = stalled_to * slow[key][0]
+        slow[key], fast[key] = ([statistics.median_low(side[key])] * 6 for side in (slow, fast))
+        fast[key][0] = round(stalled_to * slow[key][0])
     found = explained(trial)
     is_large = trial["cause"] and trial["name"] != "one tile too many"  # which is 1.16x
     assert [cause.kind for cause in found.causes[:1]] == ([trial["cause"]] if is_large else [])
@@ -287,7 +284,9 @@ def test_each_time_in_a_sentence_fits_inside_the_call_and_each_count_is_in_the_t
     found = explained(load(name))
     whole = float(found.table["slow"]["end to end (µs)"].replace(",", ""))
     longest = max(whole, float(found.table["slow"]["time (µs)"].replace(",", "")))
-    for number, unit in re.findall(r"([\d,.]+) (µs|ms|s)\b", " ".join(found.ranked())):
+    for number, unit in re.findall(
+        r"([\d,.]+) (µs|ms|s)\b", " ".join(f"{cause.title} {cause.text}" for cause in found.causes)
+    ):
         assert float(number.replace(",", "")) * {"µs": 1, "ms": 1e3, "s": 1e6}[unit] <= 1.01 * longest + 0.5
     assert [cause.us for cause in found.causes] == sorted((cause.us for cause in found.causes), reverse=True)
     for cause in (cause for cause in found.causes if ", the kernel " in cause.text):
@@ -302,9 +301,8 @@ def test_each_time_in_a_sentence_fits_inside_the_call_and_each_count_is_in_the_t
 )
 def test_one_contender_is_enough(name):
     trial = load(f"known: {name}")
-    case, (slow, fast) = Case.from_json(trial["case"]), trial["evidence"]["profiles"]
-    assert explain(case, ["slow"], trial["evidence"] | {"profiles": [slow]}).causes[0].kind == trial["cause"]
-    mended = explain(case, ["fast"], trial["evidence"] | {"profiles": [fast]})
+    assert explained(trial, ["slow"]).causes[0].kind == trial["cause"]
+    mended = explained(trial, ["fast"])
     assert trial["cause"] not in [cause.kind for cause in mended.causes] or name == "one counter"
 
 
@@ -318,8 +316,25 @@ def test_with_no_cause_it_says_which_kernel_holds_the_gap_and_what_to_measure_ne
 
 
 def test_a_gap_with_no_recorded_evidence_says_so():
-    trial = load("pic_sheath") | {"evidence": None}
-    assert "no evidence for this case" in explained(trial).sentences[0]
+    found = explain(case_of(load("pic_sheath")), ("slow", "fast"), None)
+    assert "no evidence for this case" in found.sentences[0]
+
+
+@pytest.mark.parametrize("side", ["slow", "fast"])
+def test_what_explain_sees_in_one_side_a_profile_of_it_sees_too(side):
+    for trial in map(load, TRIALS):
+        causes = explained(trial, [side]).causes
+        (step,), case = evidence_of(trial, [side]).steps, case_of(trial)
+        findings = Profile(as_contender(step, side, case, case.bytes or step.operands.bytes)).findings
+        wall_us = statistics.median(case.entries[side].end_to_end_ns) / 1e3
+        large = {cause.kind for cause in causes if cause.us >= ranking.LEAST_SHARE_OF_A_STEP * wall_us}
+        assert large <= {finding.kind for finding in findings}, trial["name"]
+
+
+def test_each_kind_that_the_trials_find_is_declared_and_only_a_rivals_needs_one():
+    for trial in map(load, TRIALS):
+        assert {cause.kind for cause in explained(trial).causes} <= KINDS.keys()
+        assert Scope.RIVAL not in {KINDS[cause.kind].scope for cause in explained(trial, ["slow"]).causes}
 
 
 def test_a_new_investigation_runs_records_replays_and_is_never_overwritten(tmp_path, monkeypatch, capsys):

@@ -13,15 +13,15 @@ import torch
 from torch import nn
 
 import slowcase as sc
-from slowcase.profiling import watching
+from slowcase.profiling import function
 
 X = torch.randn(16, 8)
 
 
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
-    monkeypatch.setattr(watching, "SECONDS", 0.01)
-    monkeypatch.setattr(watching, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(function, "SECONDS", 0.01)
+    monkeypatch.setattr(function, "WARM_UP_SECONDS", 0)
 
 
 class Net(nn.Module):

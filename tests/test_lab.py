@@ -11,7 +11,7 @@ from matplotlib import pyplot
 
 import slowcase as sc
 from slowcase import markup, plots
-from slowcase.casebook import catalog, recording, staleness
+from slowcase.casebook import catalog, fingerprints, protocols, recording
 from slowcase.errors import UsageError
 from slowcase.lab import protocol
 from slowcase.results.ratios import Speedup
@@ -38,9 +38,11 @@ def recorded(tmp_path, monkeypatch):
         table = negate(lab).table
         assert lab.probe("pair", lambda n: (n, torch.arange(n)), n=2) == [2, [0, 1]]
     told = protocol.read_journal(tmp_path)
-    race, probe = (measurement["entry"] for measurement in told.measurements)
-    made = recording.Recording(
-        **told.labs[0], date="2026", protocol=staleness.protocol(), races=[race], probes=[probe]
+    sections = {measurement["section"]: [measurement["entry"]] for measurement in told.measurements}
+    made = recording.from_json({"format": 3, "date": "2026"} | told.labs[0] | sections)
+    made.protocols, made.code = (
+        protocols.used_by(made),
+        recording.MeasuredCode(0, fingerprints.of_statements([])),
     )
     path = catalog.recording_path("demo", "first", tmp_path)
     path.parent.mkdir(parents=True)
@@ -102,9 +104,9 @@ def test_a_recording_saved_by_an_editor_reads_the_same(recorded, encoding):
     ("damage", "message"),
     [
         (lambda text: text[:200], "Cannot read the recording"),
-        (lambda text: "[]", "must be object"),
+        (lambda text: "[]", "not an object"),
         (lambda text: "[" * 100_000, "recursion"),
-        (lambda text: text.replace('"format":2', '"format":3'), "format 3"),
+        (lambda text: text.replace('"format":3', '"format":4'), "format 4"),
         (lambda text: text.replace('"time_ns":[', '"time_ns":[1,', 1), "samples are missing"),
         (lambda text: text.replace('"time_ns":[', '"time_ns":[-', 1), "time_ns"),
     ],

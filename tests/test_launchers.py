@@ -32,6 +32,7 @@ def whole(*shape, dtype=torch.float16):
     return torch.randint(-3, 4, shape).to(dtype)
 
 
+@pytest.mark.parametrize("gpu", ["python", "native"], indirect=True)  # so that every run builds the launcher
 def test_cat_gives_torchs_bits_and_strides(gpu):
     for seed in range(60):
         tensors, dim = cat_cases.case(seed)

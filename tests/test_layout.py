@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from slowcase.casebook import staleness
+from slowcase.casebook import protocols
 from slowcase.casebook.catalog import HOME
 
 # From the top. A part imports only those on later lines.
@@ -20,11 +20,13 @@ LAYERS = """
     site
     lab
     profiling
+    remedies
     racing timeline
     reading
     timing
     results
     explaining
+    tracing
     casebook
     gpu assembly process
     model
@@ -78,7 +80,11 @@ def test_what_ships_imports_nothing_of_the_casebooks():
     [
         (r"slowcase\.model\.", {"torch", "pandas"}),
         (r"slowcase\.(casebook|explaining|running|site|cli|reading|results)\.", {"torch"}),
-        (r"slowcase_kernels$", {"pandas", "matplotlib", "IPython", "triton", "cupy"}),
+        (r"slowcase\.tracing\.sources", {"torch"}),
+        (
+            r"slowcase_kernels(\.\w+\.function|\.patching)$",
+            {"pandas", "matplotlib", "IPython", "triton", "cupy"},
+        ),
     ],
 )
 def test_parts_do_without_heavy_packages(parts, banned):
@@ -95,8 +101,11 @@ def test_torchs_private_names_stand_in_one_module_a_package():
             assert ("_cuda_" in name and not torch.version.cuda) or eval(name, {"torch": torch}) is not None
 
 
-def test_the_stopwatch_is_that_of_its_protocol():
-    assert staleness.protocol() == staleness.PROTOCOL, "see STOPWATCH in casebook/staleness.py"
+@pytest.mark.parametrize("name", protocols.PROTOCOLS)
+def test_each_way_of_measuring_is_that_of_its_protocol(name):
+    protocol = protocols.PROTOCOLS[name]
+    assert all((protocols.WORKBENCH / file).exists() for file in protocol.files.split())
+    assert protocol.version == protocol.number, "what follows the + is its new fingerprint: see protocols.py"
 
 
 def test_help_imports_nothing_heavy():

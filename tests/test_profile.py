@@ -18,15 +18,15 @@ from slowcase import cli, timing
 from slowcase.errors import UsageError
 from slowcase.gpu import ceilings, contention, devices, torch_internals
 from slowcase.model.step import Step
-from slowcase.profiling import steady_steps, watching
+from slowcase.profiling import function, steady_steps
 from slowcase.profiling.result import Profile
 from slowcase.tracing.pace import Pace
 
 
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
-    monkeypatch.setattr(watching, "SECONDS", 0.02)
-    monkeypatch.setattr(watching, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(function, "SECONDS", 0.02)
+    monkeypatch.setattr(function, "WARM_UP_SECONDS", 0)
 
 
 def line_of(function, offset):

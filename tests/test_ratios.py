@@ -10,7 +10,7 @@ from simulated_gpu import LAUNCH, SimulatedGpu
 import slowcase as sc
 from slowcase import cli, timing
 from slowcase.errors import UsageError
-from slowcase.model.measurements import NOT_HELD_IN_FORMAT_1, Case, Entry, Machine
+from slowcase.model.measurements import Case, Entry, Machine
 from slowcase.racing import sampling, sustained
 from slowcase.racing.contender import Contender
 from slowcase.results.result import Result
@@ -107,13 +107,6 @@ def test_a_disagreement_is_said_in_words():
 def test_an_axis_may_still_be_called_by():
     cases = [Case({"by": n}, {"a": entry(n * 1000, 9000), "b": entry(1000, 9000)}, "cold") for n in (2, 3)]
     assert Result(cases).speedup("b", over="a", by=3).ratio == pytest.approx(3)
-
-
-def test_a_format_1_span_with_the_host_in_it_is_no_kernel_time():
-    held = vars(entry(1000, 9000, kernels={"k": 2})) | {"notes": []}
-    entries = {"held": held, "not held": held | {"time_ns": [7000] * 8, "notes": [NOT_HELD_IN_FORMAT_1]}}
-    result = Result([Case.from_json({"values": {}, "entries": entries, "cache": "cold"})])
-    assert result.speedup("held", over="not held").ratio == 1
 
 
 @pytest.fixture

@@ -118,7 +118,7 @@ def test_a_unit_is_never_guessed(read):
         ('{"benchmarks": [', {}, "cut short"),
         ('{"benchmarks": []}', {}, "no results"),
         ('{"benchmarks": 7}', {}, "not laid out"),
-        ('{"format": 3}', {}, "upgrade"),
+        ('{"format": 4}', {}, "upgrade"),
         ('{"benchmarks": ' + "[" * 101 + "]" * 101 + "}", {}, "nested"),
         ('{"benchmarks": ' + "[" * 10**6, {}, "nested"),
         ("x" * 200_000, {}, "line of over"),

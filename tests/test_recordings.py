@@ -11,7 +11,7 @@ import torch
 from nbclient import NotebookClient
 from small_notebooks import notebook, page, rows
 
-from slowcase.casebook import catalog, fingerprints, recording, staleness
+from slowcase.casebook import catalog, fingerprints, protocols, recording, staleness
 from slowcase.cli import main
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -281,9 +281,8 @@ def test_each_probe_adds_only_its_own_bytes_to_the_journal():
 
 def test_a_notebook_that_the_first_release_recorded_still_replays(capsys):
     shutil.copytree(Path(__file__).with_name("data") / "first_release", ".", dirs_exist_ok=True)
-    path = Path("data/runs/released/cpu.json")
-    assert recording.read(path).to_text() == path.read_text()
-    assert main(["run", "released.ipynb"]) == 0
+    assert main(["run", "released.ipynb", "--source", "cpu"]) == 0
+    assert "stale: the format of recordings" in page("released").get_text()
     times = "[7.964, 30.44, 16.483, 48.884] [8.036, 29.4225, 15.7955, 49.297]"
     assert (
         page("released").pre.get_text()
@@ -295,10 +294,8 @@ def test_a_notebook_that_the_first_release_recorded_still_replays(capsys):
     assert main(["run", "released.ipynb", "--source", "cpu", "-p", "sizes", "64"]) == 1
     assert "does not cover sizes=[64]" in capsys.readouterr().err
     assert main(["run", "released.ipynb", "--source", "cpu", "-p", "width", "9"]) == 1
-    Path("helper.py").write_text("negate = abs")
-    Path("released.ipynb").write_text(Path("released.ipynb").read_text().replace("randn", "rand"))
-    main(["list", "released.ipynb"])
-    assert "stale (helper.py, notebook" in capsys.readouterr().out
+    assert main(["run", "released.ipynb"]) == 0  # an edit cannot be ruled out, and a CPU can measure again
+    assert "Measured live" in page("released").get_text()
 
 
 def test_a_fingerprint_is_the_same_in_every_python():
@@ -307,17 +304,43 @@ def test_a_fingerprint_is_the_same_in_every_python():
     assert fingerprints.of_statements(fingerprints.statements(source)) == "cf4c06b219664cf5c0b38e8b"
 
 
+STALE_RECORDINGS = """
+from slowcase.casebook import protocols, recording
+import sys
+from pathlib import Path
+for path in sys.argv[1:]:
+    print(protocols.changed_since(recording.read(Path(path))))
+"""
+
+
 @pytest.mark.parametrize(
-    ("old", "new", "stale"),
+    ("file", "old", "new", "race", "profile"),
     [
-        ("# No context", "# Reworded: no context", False),
-        ("return self.player.call(", "return 2 * self.player.call(", True),
+        ("racing/contender.py", "# No context", "# Reworded: no context", [], []),
+        ("racing/contender.py", "return self.player", "return 2 * self.player", *[["the stopwatch"]] * 2),
+        ("tracing/pace.py", "append(wall)", "append(2 * wall)", [], ["the profiler"]),
+        ("racing/commands.py", "ending.wall_ns", "2 * ending.wall_ns", [], []),
     ],
 )
-def test_only_a_real_edit_of_the_stopwatch_changes_its_protocol(old, new, stale):
-    path = Path(shutil.copytree(catalog.HOME / "lib/slowcase", "slowcase")) / "racing/contender.py"
+def test_an_edit_of_one_way_of_measuring_makes_only_its_recordings_stale(file, old, new, race, profile):
+    for name in ("race", "train-profile"):
+        made = recording.read(Path(__file__).with_name("data") / f"format_2/{name}.json")
+        made.protocols = protocols.used_by(made)
+        recording.write(Path(f"{name}.json"), made)
+    path = Path(shutil.copytree(catalog.HOME / "lib/slowcase", "slowcase")) / file
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
-    script = "from slowcase.casebook import staleness; print(staleness.protocol())"
-    found = subprocess.check_output([sys.executable, "-c", script], text=True).strip()
-    assert (found != staleness.protocol()) == stale
+    command = [sys.executable, "-c", STALE_RECORDINGS, "race.json", "train-profile.json"]
+    assert subprocess.check_output(command, text=True).splitlines() == [str(race), str(profile)]
+
+
+def test_a_module_that_is_first_imported_after_the_last_measurement_is_not_part_of_the_recording():
+    for name in ("early", "late"):
+        Path(f"{name}.py").write_text("size = 1")
+    cells = (
+        "import slowcase as sc, early; lab = sc.Lab('a')",
+        "lab.probe('p', lambda: early.size)",
+        "import late",
+    )
+    assert main(["record", notebook("a", *cells), "--label", "x"]) == 0
+    assert list(recording.read(Path("data/runs/a/x.json")).sources) == ["early.py"]

@@ -98,7 +98,7 @@ def test_a_resumed_recording_is_whole_and_says_so():
     assert main(["record", book, "--label", "a", "--resume"]) == 0
     assert (len(lines("measured")), rows(page("mine").table)) == (3, first)
     assert "an earlier process took 3 of the measurements" in page("mine").get_text()
-    assert len(recording.read(Path("data/runs/mine/a.json")).races[0]["cases"]) == 3
+    assert len(recording.read(Path("data/runs/mine/a.json")).races[0].cases) == 3
 
 
 def test_nothing_is_kept_from_other_sources_parameters_packages_or_hardware(monkeypatch, capsys):

@@ -119,7 +119,7 @@ def test_throttling_needs_a_reason_and_a_low_clock(monkeypatch, present, absent,
 def test_the_interval_is_the_sign_tests():
     # The 95% interval for the median of 20 runs from the 6th value to the 15th.
     assert stats.paired_ratio(range(1, 21), [1] * 20)[1:] == pytest.approx((6, 15))
-    assert stats.paired_ratio([9] * 5, [1] * 5).verdict == "inconclusive"
+    assert stats.paired_ratio([9] * 5, [1] * 5).verdict() == "inconclusive"
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_the_interval_is_the_sign_tests():
     [(1.01, 1.03, "faster"), (0.9, 0.98, "slower"), (1.002, 1.004, "same"), (0.97, 1.2, "inconclusive")],
 )
 def test_verdicts(low, high, verdict):
-    assert stats.Interval((low + high) / 2, low, high).verdict == verdict
+    assert stats.Interval((low + high) / 2, low, high).verdict() == verdict
 
 
 def test_speedups_take_the_best_rival_in_each_case_and_rates_are_held_to_the_peak():

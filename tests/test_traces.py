@@ -13,10 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import slowcase as sc
 from slowcase import cli
 from slowcase.errors import UsageError
-from slowcase.explaining import rules
+from slowcase.explaining import ranking
 from slowcase.model import chrome, datasheets
-from slowcase.reading import traces
+from slowcase.tracing import sources
 from slowcase.tracing.places import Places
+from slowcase.tracing.sources import source
 from slowcase.tracing.summary import summarize
 
 BIG = [8192, 8192]
@@ -143,7 +144,7 @@ def test_the_wait_for_workers_is_that_of_untraced_steps(traced_us):
     span = round(7e15), trace.activities[-1].end
     step = summarize(trace, Places(), span, wall_ns=5.21e6, loading_ns=5e6)
     assert step.idle_us("host code") == pytest.approx(4800, rel=0.01)
-    assert "more workers" in rules.findings(step)[0].remedy
+    assert "more workers" in ranking.of_a_step(step)[0].remedy
 
 
 def test_a_broadcast_is_no_conversion_of_layout(tmp_path):
@@ -259,7 +260,7 @@ def test_a_case_from_a_trace_has_its_strides(tmp_path):
 )
 def test_other_ways_of_saving_read_the_same(saved, tmp_path):
     (other := tmp_path / "other").write_bytes(saved(program().write(tmp_path / "t.json").read_text()))
-    assert (sc.profile(other).busy_us, traces.is_trace(str(other))) == (400, True)
+    assert (sc.profile(other).busy_us, sources.is_trace(str(other))) == (400, True)
 
 
 @pytest.mark.parametrize(
@@ -276,7 +277,7 @@ def test_other_ways_of_saving_read_the_same(saved, tmp_path):
     ],
 )
 def test_a_bad_trace_is_refused(spoil, words, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(traces, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(source, "MAX_BYTES", 50_000)
     (path := tmp_path / "bad").write_bytes(spoil(program().write(tmp_path / "t.json").read_bytes()))
     assert cli.main(["profile", str(path), "--out", str(tmp_path / "out")]) == 2
     assert words in capsys.readouterr().err

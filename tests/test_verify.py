@@ -13,16 +13,16 @@ from torch import nn
 import slowcase as sc
 from slowcase.gpu import torch_internals
 from slowcase.model.stats import Interval
-from slowcase.profiling import watching
+from slowcase.profiling import function
 from slowcase.racing.staging.keeper import Keeper
 from slowcase.remedies import graphs, trials
-from slowcase.remedies.built_in import Remedy
+from slowcase.remedies.remedy import Remedy
 
 
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
-    monkeypatch.setattr(watching, "SECONDS", 0.01)
-    monkeypatch.setattr(watching, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(function, "SECONDS", 0.01)
+    monkeypatch.setattr(function, "WARM_UP_SECONDS", 0)
 
 
 def verified(step, more=None, only=()):
@@ -176,7 +176,7 @@ def test_the_remedies_that_help_are_combined():
 def test_a_remedy_that_stalled_once_is_still_tried_with_the_others():
     a, b, idle = (Remedy(name) for name in ("a", "b", "idle"))
     tried = [(a, Interval(2, 1.9, 2.1)), (b, Interval(2, 0.6, 2.1)), (idle, Interval(1.05, 0.6, 1.1))]
-    assert trials._combinations(tried) == [[a, b]]
+    assert trials.combinations(tried) == [[a, b]]
 
 
 def test_an_interrupt_leaves_no_empty_file_in_the_compilers_cache(tmp_path, monkeypatch):

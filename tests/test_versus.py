@@ -7,15 +7,20 @@ import sys
 import time
 from pathlib import Path
 
+import msgspec
 import psutil
 import pytest
 import triton
 
 from slowcase import cli
+from slowcase.casebook import migrations
 from slowcase.gpu import cards, injection
+from slowcase.model.outcomes import CommandRace, CommandRuns, KernelSamples
 from slowcase.racing import commands
-from slowcase.racing.versus import measure
+from slowcase.racing.command_races import measure
 from slowcase.results.versus import Versus, differ_in, matched
+from slowcase.tracing.places import Places
+from slowcase.tracing.summary import summarize
 
 TESTS = Path(__file__).parent
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -52,10 +57,12 @@ def sleepers():
 
 
 def test_one_stalled_run_does_not_keep_us_from_looking_inside_the_kernels():
-    slow, stalled = {"kernel time": [2000] * 6}, {"kernel time": [2500] + [1000] * 5}
+    slow, stalled, fast = (
+        CommandRuns("", {"kernel time": ns}) for ns in ([2000] * 6, [2500] + [1000] * 5, [1000] * 6)
+    )
     assert differ_in([slow, stalled], "kernel time")
     assert differ_in([stalled, slow], "kernel time")
-    assert not differ_in([stalled, {"kernel time": [1000] * 6}], "kernel time")
+    assert not differ_in([stalled, fast], "kernel time")
 
 
 def test_the_trace_has_every_process_of_a_command_on_one_clock(program):
@@ -68,6 +75,7 @@ def test_the_trace_has_every_process_of_a_command_on_one_clock(program):
     assert [call.name for call in run.traced.trace.calls] == ["cudaLaunchKernel"] * 4
     assert len({call.number for call in run.traced.trace.calls}) == 4
     assert 0 < run.traced.trace.activities[0].start - run.began_ns < run.wall_ns
+    assert "The work of 2 processes is pooled" in " ".join(summarize(run.traced.trace, Places()).notes)
     assert (run.traced.card.arch, run.traced.card.peak_gbs, run.traced.problem) == ("sm_90", 1000, "")
 
 
@@ -193,7 +201,7 @@ def test_being_told_to_end_leaves_no_process():
     ],
 )
 def test_outputs_are_compared_on_request(a, b, pattern, status):
-    assert measure([a, b], same_output=pattern)["status"] == status
+    assert measure([a, b], same_output=pattern).status == status
 
 
 @pytest.mark.parametrize(
@@ -255,13 +263,13 @@ def test_another_file_of_that_name_is_not_replaced():
     ],
 )
 def test_kernels_are_matched_only_where_that_is_plain(old, new, pairs):
-    found = matched(*({name: {"launches": 1} for name in names.split()} for names in (old, new)))
+    found = matched(*({name: KernelSamples(1, [1]) for name in names.split()} for names in (old, new)))
     assert [pair for pair in found if all(pair)] == [("same", "same"), *pairs]
     assert sum(map(bool, sum(found, ()))) == len(f"{old} {new}".split())
 
 
 def test_real_programs_have_the_right_cause_and_the_ratio_of_their_own_timer():
     for trial in json.loads((TESTS / "data/versus.json").read_text()):
-        found = Versus(trial["data"])
+        found = Versus(msgspec.convert(migrations.command_race_of_format_2(trial["data"]), CommandRace))
         assert found.explain().causes[0].kind == trial["cause"]
         assert not trial["own_ratio"] or found.kernels.ratio[0] == pytest.approx(trial["own_ratio"], rel=0.05)

@@ -14,6 +14,7 @@ import torch
 
 import slowcase as sc
 from slowcase import cli
+from slowcase.model.measurements import Case, Entry
 from slowcase.racing.race import Race
 
 COUNT = 1 << 20
@@ -22,7 +23,8 @@ HEAD = "int i = blockIdx.x * 256 + threadIdx.x, lane = threadIdx.x % 32;"
 
 def longest(function, inputs=lambda: torch.rand(COUNT, device="cuda")):
     race = Race({"one": function}, inputs, inplace=[0], check=False)
-    return race.investigate({}, ["one"], False)["profiles"][0]["kernels"][0]
+    case = Case({}, {"one": Entry(end_to_end_ns=[100_000])}, "cold")
+    return race.investigate(case, ["one"], False).steps[0].kernels[0]
 
 
 def launcher(body, before=""):
@@ -53,7 +55,7 @@ def launcher(body, before=""):
 )
 def test_the_counts_are_those_of_the_code(body, for_each_warp):
     kernel = longest(launcher(body))
-    assert {name: kernel["counts"].get(name, 0) / (COUNT / 32) for name in for_each_warp} == pytest.approx(
+    assert {name: kernel.counts.get(name, 0) / (COUNT / 32) for name in for_each_warp} == pytest.approx(
         for_each_warp
     )
 
@@ -63,7 +65,7 @@ def test_lanes_in_different_branches_are_idle_in_turn():
     body = (
         f"float v = x[i]; if (lane % 2) {branch.format('v * v')} else {branch.format('__sinf(v)')} x[i] = v;"
     )
-    counts = longest(launcher(body))["counts"]
+    counts = longest(launcher(body)).counts
     assert counts["idle_instructions"] / counts["instructions"] == pytest.approx(0.5, abs=0.03)
 
 
@@ -72,13 +74,13 @@ def test_the_copy_writes_nothing_and_ends_though_it_waits_for_a_write():
     body = "volatile float* p = x + i; float before = *p; atomicAdd(x + i, 1.f); *p += 1;"
     launch = launcher(f"{body} while (*p == before);")
     address = SimpleNamespace(data_ptr=partial(int, total.data_ptr()))  # which the race cannot put back
-    assert longest(lambda x: (launch(address), next(calls)))["counts"]["atomics"] == COUNT
+    assert longest(lambda x: (launch(address), next(calls))).counts["atomics"] == COUNT
     assert total.unique().tolist() == [2 * next(calls)]
 
 
 def test_the_line_is_that_of_the_source():
     kernel = longest(launcher("float v = x[i];\nx[(i * 8) & (n - 1)] = v;"))
-    assert kernel["lines"]["store_waste"] == "source:5"
+    assert kernel.lines["store_waste"] == "source:5"
 
 
 def test_each_kind_of_kernel_has_its_code_read_and_the_closed_ones_have_not():
@@ -95,9 +97,9 @@ def test_each_kind_of_kernel_has_its_code_read_and_the_closed_ones_have_not():
     for kernel in map(
         longest, [torch.neg, lambda x: cupy.asarray(x) + 1, lambda x: reduction(cupy.asarray(x))]
     ):
-        assert (bool(kernel["code"]["loads"]), "no PTX" in kernel["unmeasured"]) == (True, True)
+        assert (bool(kernel.code.loads), "no PTX" in kernel.unmeasured) == (True, True)
     closed = longest(lambda x: x.view(1024, -1) @ x.view(1024, -1))
-    assert (closed["code"], closed["unmeasured"]) == (None, "it is NVIDIA's closed code")
+    assert (closed.code, closed.unmeasured) == (None, "it is NVIDIA's closed code")
 
 
 def test_one_contender_is_enough():

@@ -11,7 +11,8 @@ from torch import nn
 
 import slowcase as sc
 from slowcase.racing.commands import Command
-from slowcase.remedies import built_in, trials
+from slowcase.remedies import built_in
+from slowcase.remedies.remedy import Situation
 
 
 def test_backward_kernels_are_credited_to_the_forward_line_and_module():
@@ -108,13 +109,11 @@ def test_a_graphs_printed_lines_train_as_the_step_does(make_optimizer):
 
 def test_the_lines_of_a_compiled_graph_run_when_pasted():
     make_optimizer = partial(torch.optim.SGD, lr=0.3, momentum=0.9)
-    lines = [
-        built_in.Remedy("", "step = torch.compile(step)"),
-        built_in.cuda_graph(None, trials.COMBINED_WARM_UP),
-    ]
+    situation = Situation(True, set(), set(), set(), set(), is_combined=True)
+    lines = [built_in.COMPILE, built_in.GRAPH.written_for(situation)]
     pasted, eager = {"torch": torch, "step": small_training(make_optimizer)}, small_training(make_optimizer)
     exec("\n".join(remedy.lines for remedy in lines), pasted)
-    want = [eager().item() for _ in range(20)][trials.COMBINED_WARM_UP :]
+    want = [eager().item() for _ in range(20)][built_in.COMBINED_WARM_UP :]
     assert [pasted["step"]().item() for _ in want] == pytest.approx(want, rel=1e-3)
 
 

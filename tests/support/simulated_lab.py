@@ -40,13 +40,12 @@ MACHINES = {
     "shared memory bus": (RTX_4090._replace(name="integrated GPU", gbs=0), ()),
 }
 REAL_PROBES = ("peer versions", "sass", "widths", "in flight", "atomics", "options", "tiles")
-UNCALLED_PROBES = ("profile", "verify", "explain", "versus")  # which need a real trace
 ON_AMD = {"torch.mm": "cuBLAS", "tuned": "matmul"}  # whose times a contender borrows
 
 
 def _nearest(entries, key, wanted):
     wanted = recording.through_json(wanted)
-    return max(entries, key=lambda entry: sum(entry[key].get(k) == v for k, v in wanted.items()))
+    return max(entries, key=lambda entry: sum(getattr(entry, key).get(k) == v for k, v in wanted.items()))
 
 
 class Simulation:
@@ -72,7 +71,7 @@ class Simulation:
         from slowcase_kernels.elementwise.case import ladder
 
         in_flight = ladder.with_in_flight(values["kib"] << 10).bytes_in_flight("mul", values["dtype"])
-        latency = self._latency(next(p["value"] for p in self.h100.probes if p["name"] == "latency"))
+        latency = self._latency(next(p.value for p in self.h100.probes if p.name == "latency"))
         return values["size"] * (latency / in_flight / self.card.sms + 2 / (0.9 * self.card.gbs))
 
     def _entry(self, contender, arguments, recorded, scale, is_strict):
@@ -91,9 +90,9 @@ class Simulation:
         return entry if self.is_traced else replace(entry, timer="events", kernels={})
 
     def case(self, key, race, values):
-        named = [each for each in self.h100.races if each["name"] == key["name"]]
+        named = [each for each in self.h100.races if each.name == key["name"]]
         cases = _nearest(named, "arguments", {"tolerance": race.tolerance if key["name"] == "TF32" else 0})
-        case = Case.from_json(_nearest(cases["cases"], "values", values))
+        case = _nearest(cases.cases, "values", values)
         flops, moved = resolve(race.flops, values), resolve(race.bytes, values)
         scale = moved / case.bytes * self.slower_bus if moved else flops / case.flops if flops else 1
         arguments = resolve(race.inputs, values)
@@ -114,13 +113,13 @@ class Simulation:
             values, {name: Entry("skipped", "called in a simulation") for name in race.contenders}, ""
         )
 
-    def probe(self, key, measure):
+    def value(self, section, key, measure):
         name = key["name"]
-        named = [probe for probe in self.h100.probes if probe["name"] == name]
-        recorded = _nearest(named, "arguments", key["arguments"])["value"] if named else None
+        named = [stored for stored in getattr(self.h100, section) if stored.name == name]
+        recorded = _nearest(named, "arguments", key["arguments"]).value if named else None
         if name == "method":
             return recorded[: len(key["arguments"]["sizes"])]
-        if name.startswith(UNCALLED_PROBES):
+        if section != "probes":  # the others need a real trace
             return recorded
         found = measure()
         if name in REAL_PROBES or found is None:
@@ -146,14 +145,16 @@ def install(name):
     native._load = lambda build: build.set_exception(NotImplementedError("C++ cannot see a simulated GPU"))
     calls.CALM_SECONDS = 0  # simulated cases follow each other at once
 
-    simulation, run_case, run_probe = Simulation(card, oddities), lab._run_case, lab._run_probe
+    simulation, run_case, run = Simulation(card, oddities), lab._run_case, lab._run
 
     def on_case(key, race, values):
         race.run = lambda values: simulation.case(key, race, values)
         return run_case(key, race, values)
 
     lab._run_case = on_case
-    lab._run_probe = lambda key, measure: run_probe(key, lambda: simulation.probe(key, measure))
+    lab._run = lambda section, key, measure: run(
+        section, key, lambda: simulation.value(section, key, measure)
+    )
     Race.settings = lambda race: {}
     Race.run = lambda race, values: simulation.unrecorded_case(race, values)
     slowcase.profile = lambda step: SimpleNamespace(verify=lambda more, only: "needs a real trace")

@@ -156,8 +156,10 @@ def without_paths(text: str) -> str:
     return re.sub(r"(?<![\w.:/])(/[^\s/'\":]+)+/", "", text)
 
 
-def _check_samples(race: StoredRace, case: Case) -> None:
+def _check_case(race: StoredRace, case: Case) -> None:
     where = f"in the race {race.name!r}, {describe(case.values)}"
+    if (case.flops or 0) < 0 or (case.bytes or 0) < 0:
+        raise ValueError(f"flops or bytes is negative {where}")
     timed = [entry for entry in case.entries.values() if entry.status == "ok"]
     lists = [samples for entry in timed for samples in (entry.time_ns, entry.host_ns, entry.end_to_end_ns)]
     if len(set(map(len, lists))) > 1 or not all(lists):
@@ -174,7 +176,7 @@ def from_json(data: Any) -> Recording:
         raise ValueError(str(error)) from None
     for race in recording.races:
         for case in race.cases:
-            _check_samples(race, case)
+            _check_case(race, case)
     return recording
 
 

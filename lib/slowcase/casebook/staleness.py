@@ -49,8 +49,12 @@ def edits(recording: Recording, folder: Path, notebook: NotebookNode | None) -> 
         for name, then in recording.sources.items()
         if fingerprints.of_path(fingerprints.locate(name, folder)) != then
     ]
-    now = notebook and fingerprints.of_statements(measured_code(recording, notebook))
-    return edited if now == recording.code.fingerprint else ["notebook", *edited]
+    measured = measured_code(recording, notebook) if notebook else []
+    return (
+        edited
+        if fingerprints.of_statements(measured) == recording.code.fingerprint
+        else ["notebook", *edited]
+    )
 
 
 def in_words(recording: Recording, edited: list[str]) -> str:

@@ -123,8 +123,8 @@ class Case:
     values: dict[str, Any]
     entries: dict[str, Entry]
     cache: str
-    flops: Count | Amount | None = None
-    bytes: Count | Amount | None = None
+    flops: int | float | None = None
+    bytes: int | float | None = None
     peak_gbs: Amount | None = None
     peak_tflops: Amount | None = None
     throttled_rounds: int = 0

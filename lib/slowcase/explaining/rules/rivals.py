@@ -1,13 +1,14 @@
 """Rules about a whole call beside its rival's: an unequal race, and work that the rival does without."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from slowcase.explaining import kinds
 from slowcase.explaining.finding import Finding, amount, duration
 from slowcase.explaining.pairs import lost_us
 from slowcase.model.kernels import Kernel
-from slowcase.model.step import Step
+from slowcase.model.step import Operation, Step
+from slowcase.tracing import work
 
 SHORT_KERNEL_US = 6  # the time of shorter launches is the host's, and not that of passes over memory
 CLEARLY_LESS = 1.5  # a ratio of two times
@@ -86,25 +87,31 @@ def _copied(step: Step | None) -> tuple[int, int]:
     return sum(copies.bytes for copies in step.copies.values()), launches
 
 
+def _only_copies(operation: Operation, kernels: Collection[str]) -> bool:
+    """Say whether an operation makes nothing new. A cast or a cat does, whatever its kernel's name."""
+    types = {tensor.dtype for tensor in work.tensors(operation.arguments)}
+    if not operation.kernels or len(types) > 1 or operation.name == "aten::cat":
+        return False
+    return all(name in kernels or name.startswith("Memcpy") for name in operation.kernels)
+
+
 def hidden_copy(step: Step, rival: Step | None) -> Iterator[Finding]:
     """Find copies that the rival does without. The same copies, made more slowly, do not count."""
     if all(ours <= theirs for ours, theirs in zip(_copied(step), _copied(rival), strict=True)):
         return
-    kernels = _copying_kernels(step)
+    names = [kernel.name for kernel in _copying_kernels(step)]
+    operations = tuple(operation for operation in step.operations if _only_copies(operation, names))
+    us = copying_us(step)
+    if not rival and step.operations:  # then only the operators can tell which of those kernels is needless
+        us = sum(operation.us for operation in operations)
+        names = [name for name in dict.fromkeys(names) if any(name in one.kernels for one in operations)]
     ways = [f"{amount(copies.bytes)} {way}" for way, copies in step.copies.items()]
-    ways += [f"the kernel {kernel.name[:NAME_LENGTH]}" for kernel in kernels[:MOST_NAMED]]
-    text = f"{step.name if step.raced else 'The step'} spends {duration(copying_us(step))} on copies "
-    text += f"({', '.join(ways)})"
+    ways += [f"the kernel {name[:NAME_LENGTH]}" for name in names[:MOST_NAMED]]
+    text = f"{step.name if step.raced else 'The step'} spends {duration(us)} on copies ({', '.join(ways)})"
     text += f", and {rival.name} {duration(copying_us(rival))}." if rival else "."
-    names = {kernel.name for kernel in kernels}
-    operations = tuple(
-        operation
-        for operation in step.operations
-        if operation.kernels and all(name in names or name.startswith("Memcpy") for name in operation.kernels)
-    )
-    us = copying_us(step) - step.overlapped_copy_us - (copying_us(rival) if rival else 0)
+    lost = us - step.overlapped_copy_us - (copying_us(rival) if rival else 0)
     where = operations[0].where if operations else ""
-    yield Finding(kinds.COPY, text, us, where, "Work on the data where it lies.", operations)
+    yield Finding(kinds.COPY, text, lost, where, "Work on the data where it lies.", operations)
 
 
 def more_passes(step: Step, rival: Step | None) -> Iterator[Finding]:

@@ -235,3 +235,31 @@ def test_rocprof_computes_count_is_of_launches(read):
     )
     row = read(text).table.iloc[0]
     assert (row.contender, row.rounds, row.time_us) == ("gemm<1, 2>", 150, pytest.approx(30.0005))
+
+
+@pytest.mark.parametrize(
+    ("header", "old", "new", "status", "last_line"),
+    [
+        ("name,time_ms,status", "a,10.0,PASS", "a,10.0,FAIL", 1, "Regressions"),
+        ("name,time_ms,correct", "a,10.0,True", "a,1.0,False", 1, "Regressions"),
+        ("N,a (ms),b (ms),correct", "8,1.5,2.5,True", "8,1.5,2.5,False", 0, "Unsettled"),
+        ("name,tok/s", "a,1000\nb,500", "a,0\nb,500", 1, "Lost"),
+        ("name,time_s", "a,0.00\nb,5.0", "a,3.00\nb,5.0", 0, "Unsettled"),
+        ("name,iters,total_s", "a,1000,10.0", "a,500,10.0", 0, "Unsettled"),
+        ("phase,time_ms", "fwd,10.0\nbwd,20.0\nTotal,35.0", "fwd,10.0\nbwd,20.0\nTotal,70.0", 0, "Unsettled"),
+        (
+            "phase,time_ms",
+            "fwd,10.0\nbwd,20.0\nTotal,35.0",
+            "fwd,5.0\nbwd,20.0\nTotal,30.0",
+            0,
+            "No regression",
+        ),
+        ("model,MFU (%),load_s", "a,45.1,3.2", "a,22.1,3.2", 0, "Unsettled"),
+        ("name,iters,total_s,ms/iter", "a,1000,10.0,10.0", "a,4000,20.0,5.0", 0, "Unsettled"),
+        ("name,time_ms,saved_ms", "a,10.0,2.0", "a,5.0,7.0", 0, "No regression"),
+        ("name,timestamp_s,time_ms", "a,100.0,10.0", "a,900.0,5.0", 0, "No regression"),
+    ],
+)
+def test_the_rest_of_a_table_counts_for_what_it_says(header, old, new, status, last_line, compare):
+    got, printed = compare(f"{header}\n{old}\n", f"{header}\n{new}\n")
+    assert (got, printed.splitlines()[-1][: len(last_line)]) == (status, last_line)

@@ -208,3 +208,40 @@ def test_an_interrupt_in_the_first_call_puts_everything_back():
         with pytest.raises(KeyboardInterrupt):
             measure(step)
         assert repr(net.everything()) == before
+
+
+@pytest.mark.parametrize("measure", [sc.profile, lambda step: sc.race({"step": step}, budget=0.01)])
+def test_what_a_step_freezes_averages_or_carries_over_is_put_back(measure):
+    model, frozen = nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False)
+    optimizer = torch.optim.SGD([*model.parameters(), *frozen.parameters()], 0.1)
+    average, hidden = {"weight": torch.zeros(8, 8)}, torch.zeros(16, 8)
+
+    def step():
+        nonlocal hidden
+        frozen.requires_grad_(True)
+        (loss := frozen(model(X)).square().mean()).backward()
+        optimizer.step()
+        model.bias.requires_grad_(False)
+        average["weight"].lerp_(model.weight.detach(), 0.1)
+        hidden = hidden + X
+        return loss.detach()
+
+    measure(step)
+    assert (model.bias.requires_grad, frozen.weight.requires_grad, frozen.weight.grad) == (True, False, None)
+    assert not average["weight"].any() and not hidden.any()
+
+
+@pytest.mark.parametrize("measure", [sc.profile, lambda step: sc.race({"step": step}, budget=0.01)])
+def test_a_lazy_module_is_left_with_its_first_weights(measure):
+    model, first = nn.LazyLinear(4), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step():
+        optimizer.zero_grad()
+        (loss := model(X).sum()).backward()
+        first.append(model.weight.tolist())
+        optimizer.step()
+        return loss.detach()
+
+    measure(step)
+    assert model.weight.tolist() == first[0]

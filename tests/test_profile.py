@@ -135,7 +135,8 @@ def test_no_profiler_runs_while_a_range_of_an_earlier_one_closes():
     assert finder.steady().usual_watch().was_followed
 
 
-def test_a_step_that_evaluates_is_not_taken_for_the_usual_one():
+def test_a_step_that_evaluates_is_not_taken_for_the_usual_one(monkeypatch):
+    monkeypatch.setattr(contention, "BUSY_SHARE", 1)  # or other tests could disturb the usual one
     finder = steady_steps.StepFinder()
     for number in range(22):
         torch.ones(2).neg()

@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -257,3 +258,41 @@ def test_what_a_graph_would_freeze_is_found_though_nothing_shows_for_many_steps(
         keeper.watch(step, lambda _: step())
         said = graphs.what_would_freeze(step, keeper)
     assert said is None if frozen is None else frozen in said
+
+
+def test_another_step_must_keep_the_steps_averages_but_not_its_buffers():
+    model, x = torch.nn.Linear(16, 16), torch.randn(8, 16)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    average, scratch = {"weight": model.weight.detach().clone()}, torch.zeros(8, 16)
+
+    def training(share, buffer):
+        def step():
+            optimizer.zero_grad()
+            (loss := model(torch.neg(x, out=buffer)).square().mean()).backward()
+            optimizer.step()
+            average["weight"].lerp_(model.weight.detach(), share)
+            return loss.detach()
+
+        return step
+
+    others = {"none": training(0, scratch), "fast": training(0.5, scratch), "no buffer": training(0.01, None)}
+    table = sc.profile(training(0.01, scratch)).verify(others, only=[], budget=0.01).table
+    assert dict(table.set_index("remedy").status) == {"none": "wrong", "fast": "wrong", "no buffer": "ok"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_bias_whose_gradient_is_rounding_alone_condemns_nothing_and_the_lines_name_the_model(seed):
+    torch.manual_seed(seed)
+    layers = torch.nn.Conv2d(8, 32, 3), torch.nn.BatchNorm2d(32), torch.nn.ReLU(), torch.nn.Conv2d(32, 4, 3)
+    trainer, x = SimpleNamespace(nets={"g": torch.nn.Sequential(*layers)}), torch.randn(8, 8, 24, 24)
+    optimizer = torch.optim.Adam(trainer.nets["g"].parameters())
+
+    def step():
+        optimizer.zero_grad()
+        (loss := trainer.nets["g"](x).square().mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    step()
+    (row,) = sc.profile(step).verify(only="channels-last", budget=0.01).table.itertuples()
+    assert (row.status, row.lines) == ("ok", "trainer.nets['g'].to(memory_format=torch.channels_last)")

@@ -69,7 +69,7 @@ class Gap:
         """Whether the host's speed can be to blame. A slow host lengthens no kernel."""
         slow, fast = self.slow, self.fast
         if not fast:
-            return slow.time_us <= slow.wall_us / 2
+            return (slow.busy_us or slow.time_us) <= slow.wall_us / 2
         # On a log scale, the ratio of kernel times is then over half of the ratio end to end.
         is_mostly_in_kernels = (
             self.on_gpu and slow.time_us > math.sqrt(slow.wall_us / fast.wall_us) * fast.time_us

@@ -85,6 +85,7 @@ class Beside(NamedTuple):
 
     value: float
     is_better: Literal["higher", "lower", "unknown"]
+    is_decisive: bool = True  # or else a change for the worse only leaves the outcome unsettled
 
 
 @dataclass
@@ -99,6 +100,7 @@ class QuotedEntry(Entry):
     is_rate: bool = False  # whether `value` counts things in a unit of time
     launches: int | None = None  # in the profiled program, if the time is that of one
     beside: dict[str, Beside] = field(default_factory=dict)  # by column
+    is_zero: bool = False  # and so skipped, though it may be a time too short to show
     is_rounded: bool = False  # its time, to fewer digits than its rate
     diagnosis: list[str] = field(default_factory=list)  # the tool's own, weightiest first
 

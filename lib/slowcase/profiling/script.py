@@ -1,6 +1,7 @@
 """Profile an unchanged script, in a process of its own."""
 
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from slowcase.process import runner
 from slowcase.profiling import script_host
 
 TIMEOUT = 600  # seconds, for a script whose files are protected
+STANDARD_INPUT = 0
 STANDARD_ERROR = 2  # which takes the script's output, and leaves standard output to the tables
 
 
@@ -53,9 +55,19 @@ class Script:
 
 
 def _profile_protected(script: Script) -> Step:
+    try:
+        start = os.lseek(STANDARD_INPUT, 0, os.SEEK_CUR)
+    except OSError:  # it is a pipe or a terminal
+        start = None
     result = script.run(is_protected=True)
     if "step" not in result:
-        result = script.run(is_protected=True, first_run=result)
+        if start is not None:
+            os.lseek(STANDARD_INPUT, start, os.SEEK_SET)
+        try:
+            result = script.run(is_protected=True, first_run=result)
+        except UsageError as error:
+            advice = " If it reads a pipe, give it a file with < instead." if start is None else ""
+            raise UsageError(f"With no loop of four steps it was run again, and {error}{advice}") from None
     if "step" not in result:
         raise UsageError(f"{script.path.name} has no loop of four steps, and uses torch only in a thread.")
     step = msgspec.convert(result["step"], Step)

@@ -36,9 +36,14 @@ NO_SPEED = (
     r"(.* )?(accuracy|acc|top ?[15]|ppl|perplexity|score|params|parameters|occupancy|regs|registers|power)"
     r"|vram|((train|val|test) )?loss|((peak|max|gpu) )?mem(ory)?( used| usage)?"
 )
+NO_DURATION = r"(.* )?(time ?stamp|saved|savings?)( .*)?"  # though it has a unit of time
+SHARE_OF_PEAK = r"(.* )?(mfu|hfu|efficiency|util\w*)( .*)?"
+CHECK = r"(.* )?(status|correct(ness)?|pass(ed)?|valid|verified|check|allclose|ok)"
 SHARE = re.compile(r"[+-]?[\d.,]+ ?[%x×]")
 TIME = "time|latency|runtime|duration|elapsed"
 RATE = "throughput|bandwidth|bw|perf|performance|speed"
+# Some of the reasons for which a column is left out.
+A_RATIO, A_STATISTIC, NOT_ASKED_FOR = "a ratio", "a statistic", "not asked for"
 # The most typical first. A column that names none is taken to be typical.
 STATISTICS = ("median", "med", "p50", "mean", "avg", "average", "", "min", "best", "max", "low", "high")
 
@@ -96,7 +101,7 @@ class Column:
         absent = {cell.lower() for cell in self.cells if pasted.is_absent(cell)}
         present = sum(not pasted.is_absent(cell) for cell in self.cells)
         if not present:
-            return not self.unit and "none" in absent
+            return not self.unit and ("none" in absent or self.reads(CHECK))
         is_list = "shape" in self.words and any("," in cell for cell in self.cells)
         return is_list or 2 * len(self.figures) <= present
 
@@ -127,9 +132,11 @@ class Column:
         `names` are those of the table's columns, in lower case, by which "mine/torch" is known as a ratio.
         """
         if self.reads(SPREAD) or re.search("±|σ", self.header):
-            return "a statistic"
+            return A_STATISTIC
         if self.reads(SPEEDUP):
-            return "a ratio"
+            return A_RATIO
+        if self.reads(NO_DURATION) and self.is_measured:
+            return "no time or rate"
         # Beside a unit of time, a name such as "relative attention" is a kernel's.
         if self.is_measured or self.is_text:
             return None
@@ -138,8 +145,8 @@ class Column:
         if self.reads(NO_SPEED):
             return "no time or rate"
         if self.reads(RATIO) or is_marked or (len(sides) == 2 and sides & names):
-            return "a ratio"
-        return "a statistic" if self.reads(COUNT) else None
+            return A_RATIO
+        return A_STATISTIC if self.reads(COUNT) else None
 
 
 def telling_apart(

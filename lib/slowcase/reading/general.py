@@ -2,13 +2,23 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from typing import Any, Literal
 
 from slowcase.errors import UsageError, unknown
 from slowcase.model.measurements import Beside, QuotedEntry
 from slowcase.reading import pasted, tables, units
-from slowcase.reading.columns import LAUNCHES, Column
+from slowcase.reading.columns import (
+    A_RATIO,
+    A_STATISTIC,
+    CHECK,
+    COUNT,
+    LAUNCHES,
+    NOT_ASKED_FOR,
+    SHARE_OF_PEAK,
+    Column,
+)
 from slowcase.reading.formulas import Formula
 from slowcase.reading.hints import Hints
 from slowcase.reading.quotes import MAX_RESULTS, TOO_MANY, Contents, Quote, axis_value, numbered, timed
@@ -26,6 +36,7 @@ TOTAL = re.compile(
 )
 # These label a total only among numbers. Among words, they are the names of operations.
 TOTAL_OF_NUMBERS = re.compile(r"sum|mean|median|min|max|all", re.IGNORECASE)
+FAILS_A_CHECK = re.compile(r"fail(ed)?|false|no|wrong|incorrect|mismatch|error|[✗✘❌]", re.IGNORECASE)
 MATMUL_SIDES = ("M", "N", "K")
 BATCH = r"b|bs|batch|batch_?(size|count)"
 
@@ -47,21 +58,25 @@ def _columns(table: Table) -> list[Column]:
     return [column for column in kept if column.header or any(column.cells)]
 
 
-def _drop_totals(table: Table, notes: list[str]) -> None:
-    """Remove the rows that sum up others, and add a note that names them."""
+def _label(row: Sequence[str]) -> str:
+    return next((cell for cell in row if cell), "")
 
-    def label(row: Sequence[str]) -> str:
-        return next((cell for cell in row if cell), "")
 
-    among_numbers = 2 * sum(tables.is_number(label(row)) for row in table.rows) >= len(table.rows)
+def _drop_totals(table: Table, notes: list[str]) -> list[Sequence[str]]:
+    """Remove the rows that sum up others, add a note that names them, and return them."""
+    among_numbers = 2 * sum(tables.is_number(_label(row)) for row in table.rows) >= len(table.rows)
 
     def is_total(row: Sequence[str]) -> bool:
-        return bool(TOTAL.fullmatch(label(row)) or (among_numbers and TOTAL_OF_NUMBERS.fullmatch(label(row))))
+        return bool(
+            TOTAL.fullmatch(_label(row)) or (among_numbers and TOTAL_OF_NUMBERS.fullmatch(_label(row)))
+        )
 
-    totals = [label(row) for row in table.rows if is_total(row)]
-    if 0 < len(totals) < len(table.rows):
-        notes.append(f"Rows left out, as they sum up others: {', '.join(dict.fromkeys(totals))}.")
-        table.rows = [row for row in table.rows if not is_total(row)]
+    totals: list[Sequence[str]] = list(filter(is_total, table.rows))
+    if not 0 < len(totals) < len(table.rows):
+        return []
+    notes.append(f"Rows left out, as they sum up others: {', '.join(dict.fromkeys(map(_label, totals)))}.")
+    table.rows = [row for row in table.rows if not is_total(row)]
+    return totals
 
 
 def _entry(
@@ -89,10 +104,10 @@ def _entry(
         raise UsageError(f"{cell!r} does not have the unit of its column, {column.header!r}")
     if not cell_unit and column.unit and not column.has_unit_in_header and amount:
         raise UsageError(f"{cell!r}, in the column {column.header!r}, lacks the unit that other cells have")
+    if unit and unit != units.OTHER and not amount:
+        return QuotedEntry("skipped", "its figure is 0", is_zero=True)
     if not unit or unit in (units.OTHER, units.COUNTED):
         return QuotedEntry(value=amount, is_rate=unit == units.COUNTED)
-    if not amount:
-        return QuotedEntry("skipped", "its figure is 0")
     if unit.kind == "time":
         return timed(amount * unit.size)
     if amount < 0:
@@ -133,17 +148,47 @@ def _cases(axes: Sequence[Column], number: Numbers, count: int) -> Iterator[dict
         yield dict(zip(names, map(axis_value, values), strict=True))
 
 
-def _watched(roles: Roles) -> dict[Column, Literal["higher", "lower", "unknown"]]:
-    """Return the columns that are left out and yet may measure speed, with the direction that is faster."""
-    watched: dict[Column, Literal["higher", "lower", "unknown"]] = {}
+def _watched(roles: Roles) -> dict[Column, Beside]:
+    """Return the columns that are left out and yet may measure speed, each with how to judge it."""
+    watched = {}
+    counts = [column for column in roles.left_out if column.reads(COUNT) and not column.reads(LAUNCHES)]
+    if any(column.subject[1] == "total" for column in roles.contenders):  # of so many runs
+        watched = dict.fromkeys(counts, Beside(0, "higher", is_decisive=False))
     for column, reason in roles.left_out.items():
-        if reason == "not asked for" or column.is_text or column.why_no_result(set()) or reason == "a ratio":
+        if reason == NOT_ASKED_FOR or column.is_text:
             continue
-        if reason == "a statistic" or not column.unit:  # a maximum is too noisy to fail a gate
-            watched[column] = "unknown"
+        if column.reads(SHARE_OF_PEAK):
+            watched[column] = Beside(0, "higher", is_decisive=False)
+        elif column.reads("(.* )?cycles"):
+            watched[column] = Beside(0, "lower", is_decisive=False)
+        elif column.why_no_result(set()) or reason == A_RATIO:
+            continue
+        elif reason == A_STATISTIC or not column.unit:  # a maximum is too noisy to fail a gate
+            watched[column] = Beside(0, "unknown")
         elif column.unit != units.OTHER:
-            watched[column] = "lower" if column.unit.kind == "time" else "higher"
+            is_over_runs = bool(counts) and column.subject[1] == "total"
+            watched[column] = Beside(0, _is_better(column.unit), is_decisive=not is_over_runs)
     return watched
+
+
+def _is_better(unit: units.Unit) -> Literal["higher", "lower"]:
+    return "lower" if unit.kind == "time" else "higher"
+
+
+def _totals_beside(
+    table: Table, roles: Roles, totals: Sequence[Sequence[str]], number: Numbers
+) -> dict[str, Beside]:
+    """Return the figures of the rows that sum up others. They may take in time that no other row has."""
+    beside = {}
+    for row in totals:
+        cells = dict(zip(table.header, row, strict=False))
+        for column in roles.contenders:
+            with suppress(UsageError):  # it may be written in a way of its own
+                if column.unit and (figure := _figure_in(cells.get(column.header, ""), number, column.unit)):
+                    beside[f"{_label(row)} of {column.header}"] = Beside(
+                        figure, _is_better(column.unit), False
+                    )
+    return beside
 
 
 def _figure_in(cell: str, number: Numbers, unit: units.Unit | None = None) -> float | None:
@@ -156,7 +201,12 @@ def _figure_in(cell: str, number: Numbers, unit: units.Unit | None = None) -> fl
 
 
 def _quotes(
-    table: Table, roles: Roles, hints: Hints, labels: dict[str, str], notes: list[str]
+    table: Table,
+    roles: Roles,
+    hints: Hints,
+    labels: dict[str, str],
+    totals: Sequence[Sequence[str]],
+    notes: list[str],
 ) -> list[Quote]:
     """Return a quote for each row and contender. `labels` are more axes, whose values all rows share."""
     for column in roles.contenders:
@@ -169,6 +219,11 @@ def _quotes(
     unit_column = next((column for column in others if column.reads("(.* )?units?")), None)
     launch_column = next((column for column in roles.left_out if column.reads(LAUNCHES)), None)
     watched = _watched(roles)
+    # With several contenders, a row's check does not say which of them failed it.
+    check_columns = [
+        column for column in roles.left_out if column.reads(CHECK) and len(roles.contenders) == 1
+    ]
+    doubted = [column for column in roles.left_out if column.reads(CHECK) and len(roles.contenders) > 1]
 
     work = hints.flops or _matmul_flops(roles.axes)
     kinds = {(column.unit or hints.unit or units.OTHER).kind for column in roles.contenders}
@@ -181,16 +236,23 @@ def _quotes(
         moved = hints.bytes(values) if hints.bytes else None
         unit = units.UNITS.get(unit_column.cells[index].lower(), units.OTHER) if unit_column else hints.unit
         launches = _figure_in(launch_column.cells[index], number) if launch_column else None
+        checks = [column.cells[index] for column in check_columns]
         for column, name in roles.contenders.items():
             entry = _entry(column.cells[index], column, number, unit, flops, moved)
+            if failure := next((cell for cell in checks if FAILS_A_CHECK.fullmatch(cell)), None):
+                entry = QuotedEntry("wrong", f"the table says {failure}")
             entry.launches = None if launches is None else int(launches)
             quotes.append(Quote(name, labels | values, entry, flops, moved))
         # The watched columns are kept once for a row, with its last contender.
         entry.beside = {
-            column.header: Beside(figure, is_better)
-            for column, is_better in watched.items()
+            column.header: judged._replace(value=figure)
+            for column, judged in watched.items()
             if (figure := _figure_in(column.cells[index], number, column.unit))
         }
+        for column in doubted:
+            has_failed = FAILS_A_CHECK.fullmatch(column.cells[index])
+            entry.beside[column.header] = Beside(2 if has_failed else 1, "lower", is_decisive=False)
+    entry.beside |= _totals_beside(table, roles, totals, number)
     return quotes
 
 
@@ -245,8 +307,7 @@ def from_text(text: Text, hints: Hints) -> Contents | None:
     if not titled:
         return None
     notes: list[str] = []
-    for _, table in titled:
-        _drop_totals(table, notes)
+    totals = {table.line: _drop_totals(table, notes) for _, table in titled}
     kept = _with_results(titled, hints, notes)
     if not kept:
         return None
@@ -256,7 +317,7 @@ def from_text(text: Text, hints: Hints) -> Contents | None:
     titles = numbered([title or "table" for title, _, _ in kept])
     for title, (_, table, roles) in zip(titles, kept, strict=True):
         labels = {"table": title} if len(kept) > 1 else {}
-        quotes += _quotes(table, roles, hints, labels, notes)
+        quotes += _quotes(table, roles, hints, labels, totals[table.line], notes)
         notes.append(str(roles))
     unused = hints.unused("unit", "flops", "bytes", "axes", "contenders")
     return Contents(quotes, notes=[*_advice(quotes), *dict.fromkeys(notes), *unused])

@@ -7,7 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from slowcase.errors import UsageError
-from slowcase.reading.columns import LIBRARY, RATE, SPEEDUP, STATISTICS, TIME, Column, telling_apart
+from slowcase.reading.columns import (
+    A_STATISTIC,
+    LIBRARY,
+    NOT_ASKED_FOR,
+    RATE,
+    SPEEDUP,
+    STATISTICS,
+    TIME,
+    Column,
+    telling_apart,
+)
 from slowcase.reading.hints import Hints
 
 LEAST_SIGNS_OF_A_SIZE = 2  # of three: it stands before the results, is whole, and tells rows apart
@@ -143,7 +153,7 @@ def _choose_contenders(candidates: Sequence[Column], roles: Roles, hints: Hints)
         # A statistic of nothing named is one of the other columns, but their total is a time of its own.
         is_of_others = not subject and len(subjects) > 1 and statistic != "total"
         if statistic and (_rank(column, hints) > best[subject] or is_of_others):
-            roles.left_out[column] = "a total" if statistic == "total" else "a statistic"
+            roles.left_out[column] = "a total" if statistic == "total" else A_STATISTIC
         elif _rank(column, hints) > best[subject] or name in roles.contenders.values():
             roles.left_out[column] = "the same in another unit"
         else:
@@ -192,7 +202,7 @@ def assign(columns: Sequence[Column], hints: Hints) -> Roles:
         if column.is_text and not column.is_measured:
             roles.left_out[column] = "text"
         elif hints.contenders is not None:
-            roles.left_out[column] = "not asked for"
+            roles.left_out[column] = NOT_ASKED_FOR
         elif column.unit and not column.is_measured and (measured or hints.unit):
             roles.left_out[column] = "no time or rate"
         elif column.figures and not column.unit and measured and not hints.unit:

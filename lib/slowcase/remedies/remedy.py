@@ -1,5 +1,7 @@
 """What a remedy is, and the registry through which any package offers one."""
 
+import ast
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import metadata
@@ -10,6 +12,9 @@ from slowcase.explaining.finding import Finding
 
 ENTRY_POINTS = "slowcase.remedies"
 Function = Callable[[], Any]
+# A model's name is a variable, and perhaps the attributes and items that lead from it to the model.
+ACCESS = re.compile(r"\.(\w+)|\[(\d+|'\w+')\]")
+REACHABLE = re.compile(rf"([^\W\d]\w*)(?:{ACCESS.pattern})*")
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,26 @@ class Situation:
     models: Mapping[str, Any] = field(default_factory=dict)  # its modules, by the names that lines may use
     device: int | None = None  # its GPU, if that is not the current one
     is_combined: bool = False  # whether other remedies are applied before this one
+
+
+class _Path:
+    """Stands in for an object or a container of the user's, on the way to a model."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return vars(self)[key]
+
+
+def _variables_for(models: Mapping[str, Any]) -> dict[str, Any]:
+    """Return variables in which each model's name, such as `trainer.nets[0]`, leads to it."""
+    root = _Path()
+    for name, model in models.items():
+        *way, last = (attribute or ast.literal_eval(item) for attribute, item in ACCESS.findall(f".{name}"))
+        holder = root
+        for key in way:
+            holder = vars(holder).setdefault(key, _Path()) if isinstance(holder, _Path) else holder
+        if isinstance(holder, _Path):  # and not another model, which leads there itself
+            vars(holder)[last] = model
+    return vars(root)
 
 
 @dataclass(frozen=True)
@@ -73,7 +98,7 @@ class Remedy:
         """Run the lines as the user would after defining the step, and return the new step."""
         import torch
 
-        variables: dict[str, Any] = {**models, "torch": torch, "step": step}
+        variables: dict[str, Any] = {**_variables_for(models), "torch": torch, "step": step}
         exec(compile(str(self.lines), f"<{self.name}>", "exec"), variables)
         remedied: Function = variables["step"]
         return remedied

@@ -20,7 +20,7 @@ from slowcase.racing.staging import arrays
 from slowcase.racing.staging.keeper import Keeper
 from slowcase.racing.staging.randomness import RandomState
 from slowcase.remedies.remedy import Function
-from slowcase.remedies.trajectories import OUTPUT, SETTING, UPDATE, Part, Recorder, Trajectory
+from slowcase.remedies.trajectories import OUTPUT, SETTING, STATE, UPDATE, Part, Recorder, Trajectory
 
 NUDGED_RUNS, RESEEDED_RUNS = 3, 5
 MARGIN = 3  # times the largest difference in those runs
@@ -215,6 +215,13 @@ class Standard:
                 share = max(LEAST_SHARE, 2 * want.epsilon, MARGIN * usual if want.kind == UPDATE else 0)
             rounded = min(want.epsilon * want.start * math.sqrt(number), MOST_ROUNDED_AWAY * size)
             allowances[name] = MARGIN * spread + (share * size if want.epsilon else 0) + rounded
+            # A bias before a norm has a gradient of zero, so rounding alone decides all that follows from it.
+            if (
+                len(runs) > 1
+                and want.kind in (UPDATE, STATE)
+                and 0 < size <= self._spread(self._nudged, number, name)
+            ):
+                allowances[name] = math.inf
         return allowances
 
     def _faults(self, got: Trajectory, runs: list[Trajectory]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """What several consecutive steps return and change, small enough to keep for many runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from slowcase.remedies.remedy import Function
 OUTPUT, UPDATE, STATE, SETTING = "output", "update", "state", "setting"  # the kinds of part
 # Primes, so that no row of a tensor lines up with them.
 OUTPUT_SUMS, OTHER_SUMS = 65_521, 2039
+LEAST_CARRIED = 0.01  # of a change of 1, that is left after a step
 
 
 class Part(NamedTuple):
@@ -88,6 +89,29 @@ def of_trainers(uses: Uses, names: Mapping[int, str]) -> dict[str, Any]:
         for weight, own in trainer.state.items():
             parts |= _numbers(names.get(id(weight), "a weight"), own)
     return parts
+
+
+def carried_over(step: Function, named: Mapping[str, Any], restore: Callable[[], None]) -> dict[str, Any]:
+    """Return the arrays that the step changes by their old values: an EMA, but no output buffer."""
+
+    def sums() -> dict[str, torch.Tensor]:
+        return {name: _part(STATE, value).sums for name, value in named.items() if arrays.is_dense(value)}
+
+    restore()
+    before = sums()
+    step()
+    after = sums()
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    restore()
+    # To move an integer could send an index out of range.
+    moved = [name for name in changed if arrays.memory_of(named[name]).is_floating_point()]
+    for name in moved:
+        arrays.memory_of(named[name]).add_(1)
+    if moved:
+        step()
+    again = sums()
+    restore()
+    return {name: named[name] for name in moved if (again[name] - after[name]).abs().max() > LEAST_CARRIED}
 
 
 class Recorder:

@@ -28,9 +28,9 @@ from slowcase.racing.staging.keeper import FirstCall, Keeper
 from slowcase.racing.staging.sightings import TRAINERS
 from slowcase.racing.staging.stage import Stage
 from slowcase.racing.staging.uses import Uses
-from slowcase.remedies import built_in, compile_cache, graphs, predicting, sides
+from slowcase.remedies import built_in, compile_cache, graphs, predicting, sides, trajectories
 from slowcase.remedies.built_in import Graph, Wrapper
-from slowcase.remedies.remedy import Function, Remedy, Situation, offered
+from slowcase.remedies.remedy import REACHABLE, Function, Remedy, Situation, offered
 from slowcase.remedies.sides import Side, TimedStep
 from slowcase.remedies.step_checks import Standard, Unchecked
 from slowcase.remedies.trajectories import Recorder
@@ -64,8 +64,8 @@ def _models(uses: Uses) -> dict[str, torch.nn.Module]:
     models: dict[str, torch.nn.Module] = {}
     for module in uses.modules:
         name = uses.names[id(module)]
-        is_a_variable = name.isidentifier() and name not in ("self", "step", type(module).__name__)
-        if not is_a_variable or name in models:
+        reachable = REACHABLE.fullmatch(name)
+        if not reachable or reachable[1] in ("self", "step", type(module).__name__) or name in models:
             name = f"model_{len(models) + 1}" if "model" in models else "model"
         models[name] = module
     return models
@@ -83,6 +83,11 @@ def _is_missed(trainer: object, uses: Uses) -> bool:
     """Say whether a remedy has no optimizer, scheduler or scaler of its own in this one's place."""
     kind = next(kind for kind in TRAINERS if isinstance(trainer, kind))
     return not any(isinstance(own, kind) for own in uses.optimizers)
+
+
+def _share_weights(one: Uses, other: Uses) -> bool:
+    ours, theirs = ({*map(id, uses.modules), *map(id, uses.tensors.values())} for uses in (one, other))
+    return not ours.isdisjoint(theirs)
 
 
 class Trials:
@@ -125,6 +130,11 @@ class Trials:
         except Unchecked as error:
             return error
 
+    @cached_property
+    def _carried_over(self) -> dict[str, Any]:
+        with flags.kept():
+            return trajectories.carried_over(self.step, self._arrays, self._keeper.restore)
+
     def _first_call_of(self, own: Sequence[Wrapper]) -> FirstCall:
         """Watch a call of the user's own remedies, which may bring models of their own."""
         first = self._keeper.watch(
@@ -133,7 +143,7 @@ class Trials:
         if first.error:
             raise first.error
         uses, steps_uses = first.uses, self._first.uses
-        if set(map(id, uses.modules)) & set(map(id, steps_uses.modules)):
+        if _share_weights(uses, steps_uses):
             # On the same model, it must also move an optimizer or a scheduler that it never mentions.
             uses.optimizers = [
                 *(trainer for trainer in steps_uses.optimizers if _is_missed(trainer, uses)),
@@ -153,13 +163,17 @@ class Trials:
         with self._from_the_start():
             first = self._first_call_of(own) if own else self._first
         once_s = max(0, first.nanoseconds - self._first.nanoseconds) / 1e9
+        watched = self._arrays
+        if any(
+            part.group == ANOTHER_STEP for part in parts
+        ):  # which may have buffers, or a model, of its own
+            watched = self._carried_over if _share_weights(first.uses, self._first.uses) else {}
         if isinstance(parts[-1], Graph):
             with self._from_the_start():
                 eager = built_in.apply(own, self.step, {})
                 graphs.refuse_unless_safe(eager, self._keeper, self._summary, len(self._gpus))
         with self._from_the_start():
-            is_another_step = any(part.group == ANOTHER_STEP for part in parts)
-            recorder = Recorder(first.uses, {} if is_another_step else self._arrays)
+            recorder = Recorder(first.uses, watched)
             step = TimedStep(parts, self.step, self._models)
             trajectory = standard.record(recorder, step.made, sum(part.steps_taken for part in parts))
             side = Side(step.function, self._keeper.uses)

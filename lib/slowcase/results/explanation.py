@@ -11,13 +11,14 @@ from slowcase.explaining.gap import Gap, as_contender
 from slowcase.model import stats
 from slowcase.model.measurements import Case, default_kind, describe
 from slowcase.model.outcomes import Evidence
-from slowcase.model.step import Step
+from slowcase.model.step import LAUNCH_BOUND, NOT_SHOWN, Step
 from slowcase.results.report import Block, Findings, Report, Reported, Table, Text
 
 # Below these ratios there is no gap to explain. The host's time is the noisier.
 LEAST_GAP, LEAST_END_TO_END_GAP = 1.03, 1.2
 NEAR_ITS_CEILING = 0.8
 MOSTLY_IDLE = 2  # a lone contender's time end to end, over its kernel time
+LEAST_STALLED = 0.1  # of a lone contender's time, for its host to be looked at
 NOT_RECORDED = "The recording has no evidence for this case: only a live run can gather it."
 
 
@@ -85,7 +86,9 @@ def _against_its_ceiling(step: Step) -> tuple[Gap, str, bool]:
     """Return the gap, its headline, and whether it is large enough to explain."""
     least_us = step.least_us()
     on_gpu = least_us < NEAR_ITS_CEILING * step.time_us
-    on_host = step.wall_us > MOSTLY_IDLE * step.time_us
+    # The time of a call that waits takes in its idle time, so that shows only among its stalls.
+    stalled_us = sum(stall.us for stall in step.stalls) - step.idle_us(LAUNCH_BOUND, NOT_SHOWN)
+    on_host = step.wall_us > MOSTLY_IDLE * step.time_us or stalled_us > LEAST_STALLED * step.wall_us
     headline = f"{step.name} takes {duration(step.time_us)}"
     headline += f" in kernel time ({duration(step.wall_us)} end to end)" if step.limits else ""
     headline += f", and at its ceiling it would take {duration(least_us)}." if least_us else "."

@@ -42,7 +42,11 @@ def of(old: Entry, new: Entry, threshold: float) -> Hidden:
         if ratio <= 0:
             continue
         worse = {"lower": ratio, "higher": 1 / ratio, "unknown": max(ratio, 1 / ratio)}[is_better]
-        if worse > 1 + max(threshold, BEYOND_NOISE) and is_better != "unknown":
+        if (
+            worse > 1 + max(threshold, BEYOND_NOISE)
+            and is_better != "unknown"
+            and old.beside[column].is_decisive
+        ):
             regressions.append(f"{column} is {ratio:.3g} times the old")
         elif worse > 1 + (max(threshold, BEYOND_NOISE) if is_better == "unknown" else threshold):
             doubts.append(f"with a change in {column}, which is not judged")

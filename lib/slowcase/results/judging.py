@@ -84,5 +84,6 @@ def judged(
         judgement = _of_a_change(whole, threshold)
         return judgement._replace(verdict=f"{judgement.verdict} end to end")
     if old.status != new.status:
-        return Judgement(Gate.PASSES, f"{old.status} -> {new.status}")
+        gate = Gate.UNSETTLED if isinstance(old, QuotedEntry) and old.is_zero else Gate.PASSES
+        return Judgement(gate, f"{old.status} -> {new.status}")
     return Judgement(Gate.UNSETTLED, "no time") if new.status == "ok" else Judgement(Gate.PASSES, new.status)

@@ -24,6 +24,8 @@ from slowcase.tracing.places import Places
 
 ALLOCATES = re.compile(r"Malloc|Free|Alloc|HostRegister|cuMem(Create|Map|Unmap|Release|SetAccess)")
 LOADS = re.compile(r"(Module|Library)Load")
+READ_A_VALUE = ("aten::item", "aten::is_nonzero")
+MAKE_VIEWS = ("aten::unbind", "aten::split", "aten::split_with_sizes", "aten::chunk")  # many, with no launch
 COMPILES = re.compile(r"compile_inner|entire_frame_compile|backend_compile")
 
 # A long stretch with no launch in it is the program's own code. It is long if it would hold this many of the
@@ -104,7 +106,10 @@ class Host:
         compiles = set(filter(COMPILES.search, {span.name for span in named}))
         self._compiling = Spans(span for span in named if span.name in compiles)
         self._backward = Spans(operator for operator in trace.operators if operator.is_backward)
-        self._optimizing = Spans(span for span in trace.ranges if span.name.startswith("Optimizer."))
+        optimizing = [span for span in trace.ranges if span.name.startswith("Optimizer.")]
+        self._bookkeeping = Spans(
+            [*optimizing, *(span for span in trace.operators if span.name in MAKE_VIEWS)]
+        )
         self._waits = waits_for_workers(trace)
         self._loading = Spans(self._waits)
         traced = sum(wait.end - wait.start for wait in self._waits)
@@ -132,7 +137,9 @@ class Host:
             in_compilers = sum(ns for place, ns in spent.items() if place.is_compiling)
             compiling_ns = max(in_compilers, self._compiling.within(start, end))
             is_compiling = compiling_ns > LEAST_COMPILING_SHARE * launching
-            in_torch = launching if self._backward.within(start, end) else self._optimizing.within(start, end)
+            in_torch = (
+                launching if self._backward.within(start, end) else self._bookkeeping.within(start, end)
+            )
             index = self._nesting.caller(call) if call else None
             if index is not None:
                 in_torch += end - max(start, self._nesting.operators[self._nesting.outermost(index)].start)
@@ -149,6 +156,14 @@ class Host:
         what = call.name if index is None else self._nesting.operators[self._nesting.outermost(index)].name
         return Piece(reason, ns, self._places.at(call.start).where, what, call.waits or gpu_ns > 0, gpu_ns)
 
+    def _reading_ns(self, call: ApiCall, since: int) -> int:
+        """Return the time before a call that went into reading a value, which would go with the wait."""
+        index = self._nesting.caller(call) if call.waits or "Memcpy" in call.name else None
+        if index is None:
+            return 0
+        operator = self._nesting.operators[self._nesting.outermost(index)]
+        return max(0, call.start - max(since, operator.start)) if operator.name in READ_A_VALUE else 0
+
     def on_gpu(self, added: Counter[int], start: int, end: int) -> Iterator[Piece]:
         """Yield the pieces of a step on a GPU. `added` is the GPU's time that each launch adds."""
         copies = {activity.launch: activity for activity in self._trace.activities if activity.kind == "copy"}
@@ -164,10 +179,11 @@ class Host:
         # Work that none of these calls launched is given to the GPU at the start.
         yield Piece(LAUNCH_BOUND, 0, gpu_ns=added.total() - sum(added[call.number] for call in calls))
         for call in calls:
-            yield from self._between(now, call.start, long_ns, call)
             copy = copies.get(call.number)
+            reading_ns = self._reading_ns(call, now)
+            yield from self._between(now, call.start - reading_ns, long_ns, call)
             whole = max(0, call.end - max(now, call.start))
-            after_the_gpu = min(whole, max(0, call.end - gpu_end))
+            after_the_gpu = min(whole, max(0, call.end - gpu_end)) + reading_ns
             if reason := _reason(call.name):
                 yield self._of_call(call, reason, after_the_gpu if call.waits else whole)
             elif copy and _blocks_the_host(call, copy):
@@ -178,7 +194,7 @@ class Host:
             elif call.waits:
                 yield self._of_call(call, wait_reason, after_the_gpu)
             else:
-                yield Piece(LAUNCH_BOUND, whole, gpu_ns=added[call.number])
+                yield Piece(LAUNCH_BOUND, whole + reading_ns, gpu_ns=added[call.number])
             if not copy:
                 wait_reason = SYNCHRONIZATION
             now = max(now, call.end)

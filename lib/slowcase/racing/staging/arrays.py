@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 MAX_MADE_DENSE = 1 << 28  # elements of a sparse answer
 ON_GPUS = ("Tensor", "Parameter", "ndarray")  # torch's and CuPy's classes
@@ -15,7 +16,9 @@ def is_array(value: Any) -> bool:
     """Say whether the value is a tensor, a NumPy array of numbers, or an array on a GPU such as CuPy's."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufc"
-    return isinstance(value, torch.Tensor) or hasattr(value, "__cuda_array_interface__")
+    if isinstance(value, torch.Tensor):
+        return not is_lazy(value)  # which has no memory yet
+    return hasattr(value, "__cuda_array_interface__")
 
 
 def is_dense_tensor(value: Any) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from slowcase.gpu import torch_internals, tracer
@@ -35,8 +36,7 @@ class FirstCall:
 class Keeper:
     """Keeps modules, optimizers, schedulers, scalers and random states as they were at their first use.
 
-    With `keeps_variables` it also keeps the user's own variables, objects and arrays. A race does without,
-    since its referee must see a contender that remembers its answers.
+    It keeps the user's own arrays too, and with `keeps_variables`, all the user's variables and objects.
     """
 
     def __init__(self, keeps_variables: bool) -> None:
@@ -48,6 +48,9 @@ class Keeper:
         self._states: list[State] = []
         self._random_states = [RandomState(())]
         self._holders: list[Holder] = []
+        self._holders_of_arrays: list[Holder] = []  # whose other values are left as the calls leave them
+        self._written: set[int] = set()  # the addresses of the arrays that have had to be put back
+        self._unmade: list[torch.Tensor] = []  # lazy modules' weights
         self._snapshots: list[Snapshot] = []
         self._array_bytes = 0
         self._too_large: dict[str, tuple[torch.Tensor, int]] = {}  # with their versions
@@ -63,7 +66,9 @@ class Keeper:
         modules, optimizers = self._unknown(seen.modules), self._unknown(seen.optimizers)
         new = Uses(modules, optimizers, self._unknown(seen.generators), tensors)
         self.uses.extend(new)
-        self._holders += sighting.in_modules + (sighting.holders if self._keeps_variables else [])
+        self._holders += sighting.in_modules
+        (self._holders if self._keeps_variables else self._holders_of_arrays).extend(sighting.holders)
+        self._unmade += [weight for module in modules for weight in module.parameters() if is_lazy(weight)]
         if new.generators:
             self._random_states.append(RandomState(new.generators))
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -72,8 +77,8 @@ class Keeper:
             with torch.inference_mode(False):  # or the copies could be used only within that mode
                 self._states.append(State([new], [], saved_elsewhere=self._saved_memory))
             self._saved_memory |= self._states[-1].snapshot.live.keys()
-        if self._keeps_variables and sighting.arrays:
-            with torch.inference_mode(False):
+        if sighting.arrays:
+            with torch.inference_mode(False), suppress(torch.OutOfMemoryError):
                 self._save_arrays(sighting.arrays)
 
     def _save_arrays(self, named: dict[str, Any]) -> None:
@@ -96,7 +101,8 @@ class Keeper:
 
     def watch(self, function: object, call: Callable[[Uses], object]) -> FirstCall:
         """Make one call of the function, through `call`, which is given what has been used so far."""
-        first, iterators = FirstCall(), list[str]()
+        first = FirstCall()
+        iterators: list[str] = []
 
         def on_new(sighting: Sighting) -> None:
             first.uses.extend(sighting.uses)
@@ -108,7 +114,7 @@ class Keeper:
         tracer.synchronize()
         start = time.perf_counter_ns()
         try:
-            with watcher.watching():
+            with self.saving_late_optimizers(), watcher.watching():
                 call(first.uses)
             tracer.synchronize()
         except (Exception, SystemExit) as error:
@@ -125,7 +131,9 @@ class Keeper:
             state.close()
         for snapshot in self._snapshots:
             snapshot.rebind()
-            snapshot.restore(snapshot.changed())
+            changed = snapshot.changed()
+            snapshot.restore(changed)
+            self._written |= changed
         for random_state in reversed(self._random_states):
             random_state.restore()
 
@@ -133,11 +141,15 @@ class Keeper:
         """Put back everything that can be. It may be done any number of times."""
         for holder in reversed(self._holders):
             holder.restore()
+        for holder in reversed(self._holders_of_arrays):
+            holder.restore_arrays()
         self.restore_tensors()
 
     def hand_over(self) -> None:
-        """Put the tensors back and drop their copies, since the caller keeps its own from here on."""
+        """Put the tensors back. Drop the copies of the weights, which the caller keeps from here on."""
         self.restore_tensors()
+        for snapshot in self._snapshots:
+            snapshot.keep_only(self._written)
         self._states, self._random_states = [], []
 
     def variables_now(self) -> list[tuple[Holder, Values]]:
@@ -152,7 +164,10 @@ class Keeper:
     def has_changed_host_memory(self) -> bool:
         """Say whether a tensor or an array that is not on a GPU differs from how it was saved."""
         snapshots = [*self._snapshots, *(state.snapshot for state in self._states)]
-        return any(one.changed([at for at, live in one.live.items() if live.is_cpu]) for one in snapshots)
+        return any(
+            snapshot.changed([address for address, live in snapshot.live.items() if live.is_cpu])
+            for snapshot in snapshots
+        )
 
     def left_changed(self) -> list[str]:
         """Name what `restore` has not put back."""
@@ -163,8 +178,13 @@ class Keeper:
         return [*self.variables_changed_since(left), *moved]
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling() and id(optimizer) not in self._known:
+        if torch.compiler.is_compiling():
+            return
+        if id(optimizer) not in self._known:
             self._save(Sighting(Uses(optimizers=[optimizer])))
+        if made := [weight for weight in self._unmade if not is_lazy(weight)]:
+            self._unmade = list(filter(is_lazy, self._unmade))
+            self._snapshots.append(Snapshot(made))
 
     def saving_late_optimizers(self) -> AbstractContextManager[object]:
         """Return a context that saves an optimizer, with its weights, if it first steps in a later call."""

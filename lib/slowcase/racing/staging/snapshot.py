@@ -72,6 +72,11 @@ class Snapshot:
             doubtful -= set(small)
         return {address for address in doubtful if not self._is_intact([address])}
 
+    def keep_only(self, addresses: Container[int]) -> None:
+        """Drop the copies of all other memory."""
+        self.live = {address: live for address, live in self.live.items() if address in addresses}
+        self.saved = {address: self.saved[address] for address in self.live}
+
     def restore(self, addresses: Iterable[int]) -> None:
         """Copy the saved values back into the memory at these addresses."""
         for address in addresses:

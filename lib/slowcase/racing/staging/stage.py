@@ -383,9 +383,11 @@ class Stage:
             self._close()
 
     def _close(self) -> None:
-        self._release()
-        self._keeper.restore()
-        self.inputs.repair()
-        self.inputs.reset()
-        self.state.close()
-        self.random.restore()
+        try:
+            self._keeper.restore()
+            self.inputs.repair()
+            self.inputs.reset()
+            self.state.close()
+            self.random.restore()
+        finally:
+            self._release()

@@ -86,12 +86,16 @@ class State:
         held = [node for node in nodes if node.in_object]
         held += [node for trainer in trainers for node in _trainer_nodes(trainer)]
         values = [tensor for *_, tensor in self._slots]
-        values += [tensor for used in uses for tensor in used.tensors.values()]
+        values += [tensor for used in uses for tensor in used.tensors.values() if not is_lazy(tensor)]
+        self._trainable = [(tensor, tensor.requires_grad) for tensor in values if tensor.is_leaf]
+        may_be_unfrozen = {id(tensor) for tensor in values if isinstance(tensor, torch.nn.Parameter)}
         values += [node.value for node in held if arrays.is_array(node.value)]
         everything = _distinct([*values, *(node.value for node in nodes)])
-        tensors = [value for value in everything if isinstance(value, torch.Tensor)]
+        leaves = [value for value in everything if isinstance(value, torch.Tensor) and value.is_leaf]
         self._gradients = [
-            (tensor, tensor.grad) for tensor in tensors if tensor.requires_grad and tensor.is_leaf
+            (tensor, tensor.grad)
+            for tensor in leaves
+            if tensor.requires_grad or id(tensor) in may_be_unfrozen
         ]
         self._gradient_of = {id(tensor): gradient for tensor, gradient in self._gradients}
         values += [gradient for _, gradient in self._gradients if gradient is not None]
@@ -140,6 +144,10 @@ class State:
         for module, training in self._modes:
             if module.training != training:
                 module.training = training
+        for tensor, was_trainable in self._trainable:
+            if tensor.requires_grad != was_trainable:
+                tensor.requires_grad_(was_trainable)
+                self.is_changing = True
         for tensor, gradient in self._gradients:
             tensor.grad = gradient
         for snapshot in self._begun.values():

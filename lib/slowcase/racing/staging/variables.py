@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from slowcase.racing.staging import arrays
+
 Values = dict[Any, Any]
 NUMBERS = (int, float, complex, np.number)
 MISSING = object()
@@ -45,6 +47,16 @@ class Holder:
         has_only_grown = all(_is_same(value, now.get(key, MISSING)) for key, value in self.original.items())
         if not (has_only_grown and self.may_grow):
             self.write(self.original)
+
+    def restore_arrays(self) -> None:
+        """Put back only the arrays that others have taken the place of, such as a model's hidden state."""
+        now = self.read()
+        originals = {
+            key: value for key, value in self.original.items() if key in now and now[key] is not value
+        }
+        replaced = {key: value for key, value in originals.items() if arrays.is_array(value)}
+        if replaced and self.write:
+            self.write(now | replaced)
 
 
 def _assign(target: MutableMapping[Any, Any], keys: Collection[Any], values: Values) -> None:

@@ -56,7 +56,7 @@ def main(path: Path) -> int:
         ):
             slow = built(form, Path(folder), *flags)
             trials.append(trial(cause, [padded, slow], own_us(slow) / own_us(padded), "answer"))
-    script = shlex.join([sys.executable, str(PROGRAMS / "products.py")])
+    script = shlex.join([sys.executable, str(PROGRAMS / "matmuls.py")])
     trials.append(trial("tensor cores unused", [script, f"CUPY_TF32=1 {script}"], None, None))
     path.write_text("[\n" + ",\n".join(map(json.dumps, trials)) + "\n]\n")
     return 0 if all(outcome["met"] for outcome in trials) else 1

@@ -121,7 +121,7 @@ def _kernels(card: Json) -> dict[str, str]:
         "torch's share": _spread((share["torch"] for share in shares), ""),
         f"`linear` over torch's, on {len(even)} layers": _spread(even),
         "on GPT-2's last layer, 50257 wide": f"{last_layer:.2f}x",
-        "that product for 4096 tokens, and its two backward ones, over cuBLAS": ", ".join(
+        "that matmul for 4096 tokens, and its two backward ones, over cuBLAS": ", ".join(
             f"{ratio:.2f}x" for ratio in odd
         ),
         f"`matmul` over the faster of cuBLAS and tuned cuBLAS, on {len(squares)} fp16 squares": _spread(

@@ -32,7 +32,8 @@ def pytest_collection_modifyitems(config, items):
 
     def is_left_out(item):
         is_too_slow = item.get_closest_marker("slow") and not config.getoption("--slow")
-        return is_too_slow or (item.path.parent.name == "gpu" and not has_nvidia_gpu)
+        needs_a_gpu = item.path.parent.name == "gpu" or item.get_closest_marker("gpu")
+        return is_too_slow or (needs_a_gpu and not has_nvidia_gpu)
 
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
     items[:] = [item for item in items if not is_left_out(item)]

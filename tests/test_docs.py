@@ -1,3 +1,5 @@
+import importlib
+import pkgutil
 import re
 import runpy
 import shlex
@@ -9,11 +11,12 @@ import pytest
 import torch
 
 import slowcase as sc
+import slowcase_kernels
 from slowcase import cli
 
 ROOT = Path(__file__).parents[1]
 TUTORIAL = ROOT / "docs/tutorial.md"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page, language="python"):
@@ -90,7 +93,7 @@ def test_the_tutorial_makes_a_page_and_a_gate(tutorial, capsys):
     assert set(sc.read(compare[-1]).table.status) == {"ok"}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available() or bool(torch.version.hip), reason="needs an NVIDIA GPU")
+@pytest.mark.gpu
 def test_the_tutorial_finds_the_bank_conflicts(tutorial):
     cause = runpy.run_path("transpose.py")["result"].explain().causes[0]
     assert (cause.kind, cause.where) == ("bank conflicts", "source:6")
@@ -131,3 +134,25 @@ def test_links_and_mentions_lead_somewhere():
     for source in (*ROOT.glob("lib/**/*.py"), *ROOT.glob("kernels/**/*.py")):
         for target in re.findall(r"docs/\w+\.md", source.read_text()):
             assert (ROOT / target).exists(), (source.name, target)
+
+
+def test_the_public_names_are_those_that_are_listed():
+    listed = set(re.findall(r"`(slowcase(?:_kernels)?\.[\w.]+)`", (ROOT / "docs/api.md").read_text()))
+    for name in listed:
+        pkgutil.resolve_name(name)
+    exported = {
+        f"{package.__name__}.{name}" for package in (sc, slowcase_kernels) for name in package.__all__
+    }
+    assert exported <= listed
+    named = {name for page in PAGES for name in re.findall(r"\bsc\.([A-Za-z]\w+)", page.read_text())}
+    assert named <= set(sc.__all__)
+
+
+def test_the_version_is_the_changelogs_latest():
+    assert re.search(r"(?m)^## (.+)", (ROOT / "CHANGELOG.md").read_text())[1] == sc.__version__
+
+
+def test_what_is_generated_from_the_source_is_up_to_date(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    for path, text in importlib.import_module("reference").rewritten().items():
+        assert path.read_text() == text, "run python docs/reference.py"

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -410,3 +411,11 @@ def test_a_second_profile_keeps_the_first_and_says_how_to_compare_them(tmp_path,
     line = capsys.readouterr().out.partition("To compare them: slowcase ")[2].splitlines()[0]
     assert cli.main(line.split()) == 1
     assert "UTC" in (tmp_path / "reports/t-profile.html").read_text()
+
+
+def test_a_profile_prints_one_json_object(tmp_path, capsys):
+    saved = Path(__file__).with_name("data") / "format_2/train-profile.json"
+    assert cli.main(["profile", str(saved), "--json", "--out", str(tmp_path)]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert [finding["where"] for finding in printed["findings"]] == ["train.py:5"]
+    assert printed["wall_us"] == pytest.approx(126, abs=1)

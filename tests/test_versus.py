@@ -273,3 +273,9 @@ def test_real_programs_have_the_right_cause_and_the_ratio_of_their_own_timer():
         found = Versus(msgspec.convert(migrations.command_race_of_format_2(trial["data"]), CommandRace))
         assert found.explain().causes[0].kind == trial["cause"]
         assert not trial["own_ratio"] or found.kernels.ratio[0] == pytest.approx(trial["own_ratio"], rel=0.05)
+
+
+def test_the_verdict_prints_as_one_json_object(capsys):
+    assert cli.main(["versus", "true", "sleep 0.05", "--json"]) == 1
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["fails"], printed["commands"]) == (True, {"A": "true", "B": "sleep"})

@@ -6,15 +6,19 @@ __constant__ int rows_a_pass;
 
 __global__ void naive(float* out, const float* in, int n) {
     const int column = blockIdx.x * 32 + threadIdx.x, top = blockIdx.y * 32;
-    for (int row = threadIdx.y; row < 32; row += rows_a_pass) out[column * n + top + row] = in[(top + row) * n + column];
+    for (int row = threadIdx.y; row < 32; row += rows_a_pass)
+        out[column * n + top + row] = in[(top + row) * n + column];
 }
 
-template <int PITCH> __global__ void tiled(float* out, const float* in, int n) {
+template <int PITCH>
+__global__ void tiled(float* out, const float* in, int n) {
     __shared__ float tile[32][PITCH];
     const int x = threadIdx.x, left = blockIdx.x * 32, top = blockIdx.y * 32;
-    for (int row = 0; row < 32; row += 8) tile[threadIdx.y + row][x] = in[(top + threadIdx.y + row) * n + left + x];
+    for (int row = 0; row < 32; row += 8)
+        tile[threadIdx.y + row][x] = in[(top + threadIdx.y + row) * n + left + x];
     __syncthreads();
-    for (int row = 0; row < 32; row += 8) out[(left + threadIdx.y + row) * n + top + x] = tile[x][threadIdx.y + row];
+    for (int row = 0; row < 32; row += 8)
+        out[(left + threadIdx.y + row) * n + top + x] = tile[x][threadIdx.y + row];
 }
 
 #define conflicted tiled<32>

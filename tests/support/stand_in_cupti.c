@@ -40,27 +40,33 @@ void pretend(const char* name, long nanoseconds, int launches) {
     CUpti_ActivityDevice4* card = add(CUPTI_ACTIVITY_KIND_DEVICE);
     card->name = "Stand-in", card->computeCapabilityMajor = 9, card->numMultiprocessors = 100;
     card->maxWarpsPerMultiprocessor = 64, card->maxRegistersPerMultiprocessor = 65536;
-    card->maxSharedMemoryPerMultiprocessor = 65536, card->coreClockRate = 1e6, card->globalMemoryBandwidth = 1e9;
+    card->maxSharedMemoryPerMultiprocessor = 65536, card->coreClockRate = 1e6,
+    card->globalMemoryBandwidth = 1e9;
     CUpti_ActivityMemcpy5* copy = add(CUPTI_ACTIVITY_KIND_MEMCPY);
     copy->copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD, copy->srcKind = CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE;
-    copy->dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE, copy->bytes = 64, copy->start = now, copy->end = now += 5000;
+    copy->dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE, copy->bytes = 64, copy->start = now,
+    copy->end = now += 5000;
     for (int launch = 1; launch <= launches; launch++) {
         CUpti_ActivityAPI* call = add(CUPTI_ACTIVITY_KIND_RUNTIME);
         call->correlationId = launch, call->start = now - 900, call->end = now - 100;
         CUpti_ActivityKernel9* kernel = add(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
-        kernel->name = name, kernel->correlationId = launch, kernel->start = now, kernel->end = now += nanoseconds;
-        kernel->gridX = 1e8 / nanoseconds, kernel->gridY = kernel->gridZ = kernel->blockY = kernel->blockZ = 1;
+        kernel->name = name, kernel->correlationId = launch, kernel->start = now,
+        kernel->end = now += nanoseconds;
+        kernel->gridX = 1e8 / nanoseconds,
+        kernel->gridY = kernel->gridZ = kernel->blockY = kernel->blockZ = 1;
         kernel->blockX = 256, kernel->registersPerThread = 16;
         if (getenv("UNTIMED") && launch > 1) kernel->start = kernel->end = 0;
     }
     if (getenv("PEER") && records_peer_copies) {
         CUpti_ActivityMemcpyPtoP4* peer = add(CUPTI_ACTIVITY_KIND_MEMCPY2);
-        peer->copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_PTOP, peer->srcKind = peer->dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE;
+        peer->copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_PTOP,
+        peer->srcKind = peer->dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE;
         peer->correlationId = launches + 1, peer->bytes = 4096, peer->start = now, peer->end = now + 9000;
     }
 }
 
-CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc a, CUpti_BuffersCallbackCompleteFunc b) {
+CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc a,
+                                           CUpti_BuffersCallbackCompleteFunc b) {
     return request = a, complete = b, 0;
 }
 CUptiResult cuptiActivityFlushAll(uint32_t flag) {
@@ -78,7 +84,9 @@ CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
     records_peer_copies |= kind == CUPTI_ACTIVITY_KIND_MEMCPY2;
     return getenv("REFUSE") ? CUPTI_ERROR_NOT_SUPPORTED : 0;
 }
-CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t* dropped) { return 0; }
+CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t* dropped) {
+    return 0;
+}
 #else
 int main(int count, char** words) {
     const char* injected = getenv("CUDA_INJECTION64_PATH");

@@ -1,13 +1,20 @@
 // Every way in which the kernels reach global memory. The tests swap this file to run them on a CPU.
 
-DEVICE uint4 load_word(const void* address) { return *(const uint4*)address; }
-DEVICE u8 load_byte(const u8* address) { return *address; }
-template <class T> DEVICE T load_unit(const u8* address) { return *(const T*)address; }
+DEVICE uint4 load_word(const void* address) {
+    return *(const uint4*)address;
+}
+DEVICE u8 load_byte(const u8* address) {
+    return *address;
+}
+template <class T>
+DEVICE T load_unit(const u8* address) {
+    return *(const T*)address;
+}
 
 // In PTX, because the compiler may split a 16-byte assignment into narrower stores.
 DEVICE void store_word(void* address, uint4 word) {
-    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(word.x), "r"(word.y), "r"(word.z),
-                 "r"(word.w)
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(word.x), "r"(word.y),
+                 "r"(word.z), "r"(word.w)
                  : "memory");
 }
 
@@ -31,9 +38,12 @@ DEVICE void release(const void* address) {
         asm volatile("applypriority.global.L2::evict_normal [%0], 128;" ::"l"(address) : "memory");
 }
 
-template <class T> DEVICE void store_unit(u8* address, T value) {
-    if constexpr (sizeof(T) == 16) store_word(address, value);
-    else *(T*)address = value;
+template <class T>
+DEVICE void store_unit(u8* address, T value) {
+    if constexpr (sizeof(T) == 16)
+        store_word(address, value);
+    else
+        *(T*)address = value;
 }
 
 DEVICE u8* dynamic_shared() {
@@ -45,10 +55,13 @@ DEVICE u8* dynamic_shared() {
 // L2 fetches its whole line, for the neighbouring tile.
 DEVICE void copy_async(u8* shared, const u8* global, u32 bytes) {
     const u32 slot = __cvta_generic_to_shared(shared);
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(slot), "l"(global), "r"(bytes) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(slot), "l"(global), "r"(bytes)
+                 : "memory");
 }
 
-DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
 // Returns a kernel parameter's address, disguised so that it is read like global memory. The constant cache,
 // which the compiler would use, serves a warp one address at a time.

@@ -2,7 +2,8 @@
 struct Divisor {
     u64 value, inverse;
 
-    template <class T> DEVICE T divide(T number, T& remainder) const {
+    template <class T>
+    DEVICE T divide(T number, T& remainder) const {
         const T quotient = sizeof(T) == 4 ? __umulhi(number, inverse >> 32) : __umul64hi(number, inverse);
         remainder = number - quotient * (T)value;
         if (remainder < (T)value) return quotient;

@@ -9,7 +9,8 @@ struct Table {
     u8* out;
     u64 words[CAPACITY / 8];
 
-    template <class T> DEVICE const T* at(u32 byte) const {
+    template <class T>
+    DEVICE const T* at(u32 byte) const {
         const u8* table = SPILLED ? (const u8*)words[0] : SCATTERED ? through_l1(words) : (const u8*)words;
         return (const T*)(table + byte);
     }
@@ -21,8 +22,10 @@ template <class T, class Column>
 DEVICE u32 search(const T* entries, u32 low, u32 high, Column column) {
     while (low < high) {
         const u32 middle = (low + high + 1) / 2;
-        if ((Column)entries[middle].start <= column) low = middle;
-        else high = middle - 1;
+        if ((Column)entries[middle].start <= column)
+            low = middle;
+        else
+            high = middle - 1;
     }
     return low;
 }

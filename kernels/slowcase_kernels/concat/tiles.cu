@@ -11,7 +11,7 @@ constexpr u32 UNIT = sizeof(Unit), WORD = sizeof(Word), PARTS = WORD / UNIT;
 
 // Neighbouring columns of one input. One more entry closes the last.
 struct Piece {
-    u32 start;   // in the output's row
+    u32 start;  // in the output's row
     u32 input;
     u32 offset;  // in the input's row
     u32 pitch;
@@ -23,7 +23,7 @@ struct Arguments {
     Divisor groups;
     u64 rows;
     u32 row_bytes, tile_rows;
-    u32 period;  // rows after which output words fall on the same columns again
+    u32 period;      // rows after which output words fall on the same columns again
     u32 lanes_log2;  // of the threads that share the copying of one piece
     u32 pieces_at, groups_at, columns_slot, unused;
     Table table;
@@ -56,7 +56,8 @@ DEVICE void fetch(u8* to, const u8* from, u32 bytes, bool near_end) {
 // Starts the copies of a tile's pieces into shared memory.
 DEVICE void stage(const Arguments& args, const Tile& tile, const Piece* pieces, u8* shared) {
     const u32 lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
-    for (u32 p = tile.first_piece + (threadIdx.x >> args.lanes_log2); p < tile.end_piece; p += THREADS >> args.lanes_log2) {
+    for (u32 p = tile.first_piece + (threadIdx.x >> args.lanes_log2); p < tile.end_piece;
+         p += THREADS >> args.lanes_log2) {
         const Piece piece = pieces[p];
         const u32 width = pieces[p + 1].start - piece.start;
         const u8* first = first_byte(args, piece, tile.first_row);
@@ -121,7 +122,9 @@ DEVICE void write(const Arguments& args, const Tile& tile, const Column* columns
             const Word gathered = gather(shared, slots);
             if (ours[0] && ours[PARTS - 1]) store_unit(out, gathered);
 #if RAGGED
-            else for (u32 j = 0; j < PARTS; j++) if (ours[j]) store_unit(out + j * UNIT, Unit(gathered >> 8 * UNIT * j));
+            else
+                for (u32 j = 0; j < PARTS; j++)
+                    if (ours[j]) store_unit(out + j * UNIT, Unit(gathered >> 8 * UNIT * j));
 #endif
             for (u32 j = 0; j < PARTS; j++) slots[j] += steps[j];
         }

@@ -11,9 +11,9 @@
 struct Segment {
     u64 start;
 #if STRIDED
-    u64 extent;       // bytes from the input's address to its end
-    Divisor run;      // bytes that are contiguous
-    Divisor sizes[3]; // the dimensions outside the run, innermost first; the outermost needs no size
+    u64 extent;        // bytes from the input's address to its end
+    Divisor run;       // bytes that are contiguous
+    Divisor sizes[3];  // the dimensions outside the run, innermost first; the outermost needs no size
     u64 strides[4];
 #else
     u64 pitch;
@@ -23,7 +23,7 @@ struct Segment {
 struct Arguments {
     Divisor row;
     u64 last_row;
-    u64 words;       // whole words, which start after `head` bytes and are followed by `tail`
+    u64 words;  // whole words, which start after `head` bytes and are followed by `tail`
     u32 head, tail;
     u32 inputs;
     u32 release_from;  // the first block that releases its sticky lines
@@ -71,14 +71,16 @@ DEVICE Source source_of(const Arguments& args, Cursor at) {
     return {base + offset, (Index)segment->run.value - within, (Index)segment->extent - offset};
 #else
     const Index pitch = segment->pitch, run = end - at.column;
-    return {base + (at.row * pitch + (at.column - start)), run, ((Index)args.last_row - at.row) * pitch + run};
+    return {base + (at.row * pitch + (at.column - start)), run,
+            ((Index)args.last_row - at.row) * pitch + run};
 #endif
 }
 
 // Steps over a run, into the next input or row if it ends this one.
 DEVICE void advance(const Arguments& args, Cursor& at, Index run) {
     at.column += run;
-    if (!STRIDED || at.column == (Index)args.table.at<Segment>(args.segments_at)[at.input + 1].start) at.input++;
+    if (!STRIDED || at.column == (Index)args.table.at<Segment>(args.segments_at)[at.input + 1].start)
+        at.input++;
     if (at.input == args.inputs) at = {at.row + 1, 0, 0};
 }
 
@@ -105,7 +107,8 @@ DEVICE Loaded load_run(Source source, u32 filled) {
 #pragma unroll 1
         for (u32 byte = loaded.skip; byte < loaded.skip + 16;) {
             u32 next = 0;
-            for (int i = 0; i < 4; i++, byte++) next |= (byte >= begin && byte < end ? load_byte(low + byte) : 0) << 8 * i;
+            for (int i = 0; i < 4; i++, byte++)
+                next |= (byte >= begin && byte < end ? load_byte(low + byte) : 0) << 8 * i;
             loaded.low = make_uint4(loaded.low.y, loaded.low.z, loaded.low.w, next);
         }
         loaded.skip = 0;

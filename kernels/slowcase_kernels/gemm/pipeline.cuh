@@ -13,8 +13,12 @@ constexpr u32 COLUMNS = 64 * CONSUMERS * SLABS, SLAB_BYTES = 64 * 128, A_BYTES =
 constexpr u32 STAGE_BYTES = A_BYTES + COLUMNS * 128, CLUSTER = SHARE_A * SHARE_B;
 
 // These return a block's place in its cluster.
-DEVICE u32 place_across() { return blockIdx.x % SHARE_A; }
-DEVICE u32 place_down() { return blockIdx.x / SHARE_A % SHARE_B; }
+DEVICE u32 place_across() {
+    return blockIdx.x % SHARE_A;
+}
+DEVICE u32 place_down() {
+    return blockIdx.x / SHARE_A % SHARE_B;
+}
 
 struct Problem {
     TensorMap a, b;
@@ -34,7 +38,8 @@ struct Work {
 
     DEVICE Work(const Problem& problem, u32 number) : number(number) {
         const u32 tiles = problem.down * problem.across, in_band = problem.band * problem.across;
-        const u32 top = number % tiles / in_band * problem.band, height = min(problem.band, problem.down - top);
+        const u32 top = number % tiles / in_band * problem.band,
+                  height = min(problem.band, problem.down - top);
         const u32 index = number % tiles - top * problem.across;
         row = min(((top + index % height) * SHARE_B + place_down()) * ROWS, problem.last_row);
         column = min((index / height * SHARE_A + place_across()) * COLUMNS, problem.last_column);
@@ -59,27 +64,34 @@ struct Stage {
     DEVICE u32 empty() const { return full() + 8; }
     DEVICE u32 inbox_full() const { return barriers + 16 * STAGES; }
     DEVICE void wait_until_full() const { wait(full(), parity); }
-    DEVICE void advance() { if (++index == STAGES) index = 0, parity ^= 1; }
+    DEVICE void advance() {
+        if (++index == STAGES) index = 0, parity ^= 1;
+    }
 
     DEVICE void release() const {
         if (threadIdx.x % 128 >= CLUSTER) return;
-        if (CLUSTER == 1) arrive(empty());
-        else arrive_in_block(empty(), threadIdx.x % 128);
+        if (CLUSTER == 1)
+            arrive(empty());
+        else
+            arrive_in_block(empty(), threadIdx.x % 128);
     }
 };
 
 template <bool ALONG_K, u32 EXTENT, u32 PARTS>
-DEVICE void load_operand(u32 to, const TensorMap& map, u32 first, u32 step, u32 barrier, u32 part, u16 blocks) {
+DEVICE void load_operand(u32 to, const TensorMap& map, u32 first, u32 step, u32 barrier, u32 part,
+                         u16 blocks) {
     const u32 skip = part * (ALONG_K ? EXTENT : 64) / PARTS;
     if (ALONG_K) load_box<(PARTS > 1)>(to + skip * 128, map, 64 * step, first + skip, barrier, blocks);
 #pragma unroll
     for (u32 slab = 0; !ALONG_K && slab < EXTENT / 64; slab++)
-        load_box<(PARTS > 1)>(to + slab * SLAB_BYTES + skip * 128, map, first + 64 * slab, 64 * step + skip, barrier, blocks);
+        load_box<(PARTS > 1)>(to + slab * SLAB_BYTES + skip * 128, map, first + 64 * slab, 64 * step + skip,
+                              barrier, blocks);
 }
 
 // Fetches every stage of the block's tiles, each as soon as its place in the ring is free.
 DEVICE void produce(const Problem& problem, Work work, Stage stage) {
-    constexpr u32 FIRST_ROW = (1 << SHARE_A) - 1, FIRST_COLUMN = ((1 << CLUSTER) - 1) / FIRST_ROW;  // a bit for each block
+    constexpr u32 FIRST_ROW = (1 << SHARE_A) - 1,
+                  FIRST_COLUMN = ((1 << CLUSTER) - 1) / FIRST_ROW;  // a bit for each block
     const u16 beside = FIRST_ROW << SHARE_A * place_down(), above = FIRST_COLUMN << place_across();
     // begin: produce
     do {
@@ -87,8 +99,10 @@ DEVICE void produce(const Problem& problem, Work work, Stage stage) {
         for (u32 step = work.first_step; step < work.first_step + work.steps; step++, stage.advance()) {
             wait(stage.empty(), stage.parity ^ 1);
             expect_bytes(stage.full(), STAGE_BYTES);
-            load_operand<A_ALONG_K, ROWS, SHARE_A>(stage.a(), problem.a, work.row, step, stage.full(), place_across(), beside);
-            load_operand<B_ALONG_K, COLUMNS, SHARE_B>(stage.b(0), problem.b, work.column, step, stage.full(), place_down(), above);
+            load_operand<A_ALONG_K, ROWS, SHARE_A>(stage.a(), problem.a, work.row, step, stage.full(),
+                                                   place_across(), beside);
+            load_operand<B_ALONG_K, COLUMNS, SHARE_B>(stage.b(0), problem.b, work.column, step, stage.full(),
+                                                      place_down(), above);
         }
     } while (work.advance(problem));
     // end: produce
@@ -106,7 +120,8 @@ DEVICE void run_pipeline(const Problem& problem, Consume consume, Finish finish)
     if (warp == 4 * CONSUMERS && elected()) prefetch(problem.a), prefetch(problem.b);
     if (warp == 4 * CONSUMERS + 1 && elected()) {
 #pragma unroll
-        for (u32 i = 0; i < 2 * STAGES; i++) init_barrier(stage.barriers + 8 * i, i % 2 ? CONSUMERS * CLUSTER : 1);
+        for (u32 i = 0; i < 2 * STAGES; i++)
+            init_barrier(stage.barriers + 8 * i, i % 2 ? CONSUMERS * CLUSTER : 1);
         if (JOINED > 1) init_barrier(stage.inbox_full(), 1);
         publish_barriers();
     }
@@ -114,8 +129,10 @@ DEVICE void run_pipeline(const Problem& problem, Consume consume, Finish finish)
     Work work(problem, blockIdx.x % JOINED * (gridDim.x / JOINED) + blockIdx.x / (JOINED * CLUSTER));
     if (warp == 4 * CONSUMERS) asm volatile("" ::"r"(work.row), "r"(work.column), "r"(work.steps));
     if (CLUSTER * JOINED > 1) arrive_in_cluster();  // joined blocks wait only when they have sums to send
-    if (CLUSTER > 1) wait_for_cluster();
-    else __syncthreads();
+    if (CLUSTER > 1)
+        wait_for_cluster();
+    else
+        __syncthreads();
     wait_for_the_last_kernel();
     let_the_next_kernel_start();
 
@@ -136,16 +153,22 @@ DEVICE u32 first_column(const Work& work, u32 slab) {
 }
 
 // These return the place in C of a thread's sum number `i`.
-DEVICE u32 row_of(const Work& work, u32 i) { return work.row + threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2; }
-DEVICE u32 column_of(const Work& work, u32 slab, u32 i) { return first_column(work, slab) + i / 2 % 2 * 8; }
+DEVICE u32 row_of(const Work& work, u32 i) {
+    return work.row + threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2;
+}
+DEVICE u32 column_of(const Work& work, u32 slab, u32 i) {
+    return first_column(work, slab) + i / 2 % 2 * 8;
+}
 
 // Calls `use(i, row, column)` with the place in C of each of a thread's sums, even if that is outside.
-template <class Use> DEVICE void each_place(const Work& work, u32 slab, Use use) {
+template <class Use>
+DEVICE void each_place(const Work& work, u32 slab, Use use) {
 #pragma unroll
     for (u32 i = 0; i < ROWS / 2; i++) use(i, row_of(work, i), column_of(work, slab, i));
 }
 
-template <class T> struct Result {
+template <class T>
+struct Result {
     const Problem& problem;
     T* first;
     u64 row_stride, column_stride;
@@ -157,12 +180,13 @@ template <class T> struct Result {
     }
 };
 
-template <class T, class Convert> DEVICE void store_one_by_one(const Result<T>& result, const Work& work, u32 slab, Convert value) {
+template <class T, class Convert>
+DEVICE void store_one_by_one(const Result<T>& result, const Work& work, u32 slab, Convert value) {
     each_place(work, slab, [&](u32 i, u32 row, u32 column) { result.store(row, column, value(i)); });
 }
 
 #if SHARE_A * SHARE_B * JOINED > 1
-#define KERNEL extern "C" __global__ void __cluster_dims__(JOINED * CLUSTER) __launch_bounds__(THREADS, 1)
+#define KERNEL extern "C" __global__ void __cluster_dims__(JOINED* CLUSTER) __launch_bounds__(THREADS, 1)
 #else
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #endif

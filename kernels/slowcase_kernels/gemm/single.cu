@@ -7,13 +7,16 @@ struct Arguments {
     Problem problem;
     float* out;
     u64 row_stride, column_stride;
-    const int *in_row, *in_column;  // the bits of the largest magnitude in each row of A, and each column of B
-    const int* risks;               // A's and B's
-    int risk_limit;                 // past which another kernel does the work
+    const int *in_row,
+        *in_column;    // the bits of the largest magnitude in each row of A, and each column of B
+    const int* risks;  // A's and B's
+    int risk_limit;    // past which another kernel does the work
 };
 
 // Returns the power of two that undoes the scaling of a row with this largest magnitude.
-DEVICE int exponent(int largest) { return max(largest >> 23, 14) - 141; }
+DEVICE int exponent(int largest) {
+    return max(largest >> 23, 14) - 141;
+}
 
 // Scales in two steps, since the power itself may be out of range.
 DEVICE float times_power_of_two(float value, int power) {
@@ -23,8 +26,12 @@ DEVICE float times_power_of_two(float value, int power) {
 
 // The two consumers take turns on the tensor cores, so that one adds while the other multiplies.
 // Left alone they can fall into step, and the tensor cores then idle while both add.
-DEVICE void wait_for_turn(u32 consumer) { asm volatile("bar.sync %0, 256;" ::"r"(2 - consumer) : "memory"); }
-DEVICE void pass_turn(u32 consumer) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + consumer) : "memory"); }
+DEVICE void wait_for_turn(u32 consumer) {
+    asm volatile("bar.sync %0, 256;" ::"r"(2 - consumer) : "memory");
+}
+DEVICE void pass_turn(u32 consumer) {
+    asm volatile("bar.arrive %0, 256;" ::"r"(1 + consumer) : "memory");
+}
 
 KERNEL matmul_single(const __grid_constant__ Arguments args) {
     if (args.risks[0] + args.risks[1] > args.risk_limit) return;
@@ -49,15 +56,17 @@ KERNEL matmul_single(const __grid_constant__ Arguments args) {
             pin(sums);
 #pragma unroll
             for (u32 i = 0; i < ROWS / 2; i++) total[i] += sums[i];  // rounded; a tensor core would truncate
-            if (!consumer) wait_for_turn(0);  // here, since it has the first turn
+            if (!consumer) wait_for_turn(0);                         // here, since it has the first turn
         }
         // end: consume
         const Problem& problem = args.problem;
         each_place(work, consumer, [&](u32 i, u32 row, u32 column) {
-            const int of_row = args.in_row[min(row, problem.m - 1)], of_column = args.in_column[min(column, problem.n - 1)];
+            const int of_row = args.in_row[min(row, problem.m - 1)],
+                      of_column = args.in_column[min(column, problem.n - 1)];
             total[i] = times_power_of_two(total[i], exponent(of_row) + exponent(of_column));
         });
-        store_one_by_one(Result<float>{problem, args.out, args.row_stride, args.column_stride}, work, consumer, [&](u32 i) { return total[i]; });
+        store_one_by_one(Result<float>{problem, args.out, args.row_stride, args.column_stride}, work,
+                         consumer, [&](u32 i) { return total[i]; });
     };
     run_pipeline<0, ROWS + 48>(args.problem, consume, [] {});
 }

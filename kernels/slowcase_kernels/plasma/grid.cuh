@@ -17,7 +17,7 @@ struct alignas(16) Grid {
 // Returns x in fixed point. A particle that has left flies on for ever, and maps to a spare cell with no field.
 DEVICE u32 place(double x) {
     const bool inside = (u32)__double2hiint(x) < (u32)__double2hiint(CELLS);  // as 0 <= x < CELLS
-    return inside ? __double2loint(x + 0x1.8p36) : LOST;                       // that sum's last bit is 1 / ONE
+    return inside ? __double2loint(x + 0x1.8p36) : LOST;  // that sum's last bit is 1 / ONE
 }
 
 // begin: deposit
@@ -42,7 +42,9 @@ DEVICE void clear(Grid& grid) {
 // Sums and clears a node's copies. Neighbouring threads must start at different ones, and so in different banks.
 DEVICE u32 collect(Grid& grid, int node, u32 start) {
     constexpr u32 WIDTH = COPIES / LINE_COPIES;
-    struct alignas(4 * WIDTH) Word { u32 copy[WIDTH]; };
+    struct alignas(4 * WIDTH) Word {
+        u32 copy[WIDTH];
+    };
     u32 sum = 0;
     for (int i = 0; i < LINE_COPIES; i++) {
         Word& word = ((Word*)grid.weights[node])[(start + i) % LINE_COPIES];
@@ -54,7 +56,8 @@ DEVICE u32 collect(Grid& grid, int node, u32 start) {
 }
 
 // Works out each cell's kick as a line in x, from `field(node)`.
-template <class Field> DEVICE void draw_lines(Grid& grid, double kick, Field field) {
+template <class Field>
+DEVICE void draw_lines(Grid& grid, double kick, Field field) {
 #pragma unroll 1
     for (int index = threadIdx.x; index < (CELLS + 2) * LINE_COPIES; index += THREADS) {
         const int cell = index / LINE_COPIES;

@@ -21,12 +21,15 @@ struct Shared {
     u64 seen[2][NODES];  // the totals are never cleared, so a step's sum is what they have grown by
 };
 
-DEVICE u32 slot(u32 node) { return node / GROUP * SPACING + node % GROUP; }
+DEVICE u32 slot(u32 node) {
+    return node / GROUP * SPACING + node % GROUP;
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) resident(const Arguments args) {
     extern __shared__ Shared shared[];
     auto& [grid, poisson, seen] = shared[0];
-    const u32 species = blockIdx.x % 2, first = blockIdx.x / 2 * THREADS + threadIdx.x, stride = gridDim.x / 2 * THREADS;
+    const u32 species = blockIdx.x % 2, first = blockIdx.x / 2 * THREADS + threadIdx.x,
+              stride = gridDim.x / 2 * THREADS;
     double* const positions = args.particles + 2 * species * args.padded;
     double* const velocities = positions + args.padded;
     const double kick = species ? args.kicks[1] : args.kicks[0];
@@ -80,5 +83,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) resident(const Argument
 
 #pragma unroll
     for (int i = 0; i < EACH; i++)
-        if (const u32 index = first + i * stride; index < args.padded) positions[index] = x[i], velocities[index] = v[i];
+        if (const u32 index = first + i * stride; index < args.padded)
+            positions[index] = x[i], velocities[index] = v[i];
 }

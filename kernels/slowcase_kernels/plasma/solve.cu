@@ -8,8 +8,12 @@ struct Arguments {
     double *field, *charge;
 };
 
-DEVICE i64 fixed(u64 weight) { return weight; }
-DEVICE i64 fixed(float weight) { return weight * ONE; }
+DEVICE i64 fixed(u64 weight) {
+    return weight;
+}
+DEVICE i64 fixed(float weight) {
+    return weight * ONE;
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS) solve(const Arguments args) {
     __shared__ Poisson poisson;

@@ -11,7 +11,9 @@ DEVICE double2 load_pair(const double2* address) {
     return make_double2(__hiloint2double(word.y, word.x), __hiloint2double(word.w, word.z));
 }
 #else
-DEVICE double2 load_pair(const double2* address) { return *address; }
+DEVICE double2 load_pair(const double2* address) {
+    return *address;
+}
 DEVICE void release(const void* address) {}
 #endif
 
@@ -21,15 +23,16 @@ struct Arguments {
     const double* field;
     u64 pairs;
     double kicks[2];
-    u32 rounds;     // pairs for each thread
-    u32 backwards;  // every other pass starts with what the last one left in the cache
+    u32 rounds;        // pairs for each thread
+    u32 backwards;     // every other pass starts with what the last one left in the cache
     u32 release_from;  // the first block that releases its sticky lines
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) NAME(const Arguments args) {
     __shared__ Grid grid;
     const u32 block = args.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x, species = block % 2;
-    if (PUSH) draw_lines(grid, species ? args.kicks[1] : args.kicks[0], [&](int node) { return args.field[node]; });
+    if (PUSH)
+        draw_lines(grid, species ? args.kicks[1] : args.kicks[0], [&](int node) { return args.field[node]; });
     if (DEPOSIT) clear(grid);
     __syncthreads();
 
@@ -51,5 +54,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) NAME(const Arguments args)
     if (!DEPOSIT) return;
     __syncthreads();
     for (int node = threadIdx.x; node < NODES; node += THREADS)
-        if (const u32 weight = collect(grid, node, node)) atomicAdd(args.weights + species * NODES + node, (u64)weight);
+        if (const u32 weight = collect(grid, node, node))
+            atomicAdd(args.weights + species * NODES + node, (u64)weight);
 }

@@ -52,7 +52,7 @@ PROTOCOLS = {
     "commands": Protocol(
         "the timing of commands",
         number="1",
-        fingerprint="08eb207fa90ede34c4394b84",
+        fingerprint="63965ba69bab2b36af89c359",
         files="""gpu/injection.py gpu/native/tracing.c process/runner.py process/warden.py
         racing/commands.py racing/command_races.py""",
     ),

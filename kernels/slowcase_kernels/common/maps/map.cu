@@ -11,18 +11,21 @@
 #include "common/maps/operands.cuh"
 
 struct Arguments {
-    Out* out;   // like each input, it points at the first pack
-    i64 head;   // elements before that
-    i64 packs;  // whole packs of ITEMS elements
-    i64 tail;   // elements after them
+    Out* out;          // like each input, it points at the first pack
+    i64 head;          // elements before that
+    i64 packs;         // whole packs of ITEMS elements
+    i64 tail;          // elements after them
     i64 release_from;  // the first block that releases its sticky lines
     INPUTS(POINTER) UNIFORMS(POINTER) SCALARS(SCALAR)
 };
 
-template <bool ALIGNED, bool WHOLE, class T> DEVICE Pack<T> load(const T* first) {
+template <bool ALIGNED, bool WHOLE, class T>
+DEVICE Pack<T> load(const T* first) {
     Pack<T> pack;
     if constexpr (sizeof pack == 16) {
-        const uint4 word = !ALIGNED ? load_misaligned(first) : STICKY && WHOLE ? load_sticky(first) : *(const uint4*)first;
+        const uint4 word = !ALIGNED          ? load_misaligned(first)
+                           : STICKY && WHOLE ? load_sticky(first)
+                                             : *(const uint4*)first;
         memcpy(&pack, &word, 16);
     } else if constexpr (ALIGNED) {
         pack = *(const Pack<T>*)first;
@@ -32,7 +35,8 @@ template <bool ALIGNED, bool WHOLE, class T> DEVICE Pack<T> load(const T* first)
     return pack;
 }
 
-template <class T> DEVICE void store(T* first, Pack<T> pack) {
+template <class T>
+DEVICE void store(T* first, Pack<T> pack) {
     if constexpr (sizeof pack == 16) {
         uint4 word;
         memcpy(&word, &pack, 16);
@@ -46,14 +50,17 @@ template <class T> DEVICE void store(T* first, Pack<T> pack) {
 #define READ_ELEMENT(x, T, aligned) const T x = args.x[index];
 #define DECLARE_PACKS(x, T, aligned) Pack<T> x##_packs[UNROLL];
 #define LOAD_PACK(x, T, aligned) x##_packs[u] = load<aligned, WHOLE>(args.x + pack * ITEMS);
-#define RELEASE(x, T, aligned) if (aligned && sizeof(Pack<T>) == 16) release(args.x + pack * ITEMS);
+#define RELEASE(x, T, aligned) \
+    if (aligned && sizeof(Pack<T>) == 16) release(args.x + pack * ITEMS);
 #define TAKE_ITEM(x, T, aligned) const T x = x##_packs[u].item[i];
 
 constexpr int TILE = STEPS * UNROLL * THREADS;  // packs in a block
 
 // Only the last block can be short, so the others check no bounds.
-template <bool WHOLE> DEVICE void map_tile(const Arguments& args) {
-    SCALARS(READ_SCALAR) UNIFORMS(READ_UNIFORM)
+template <bool WHOLE>
+DEVICE void map_tile(const Arguments& args) {
+    SCALARS(READ_SCALAR)
+    UNIFORMS(READ_UNIFORM)
 #pragma unroll 4
     for (int step = 0; step < STEPS; step++) {
         const i64 first = (i64)blockIdx.x * TILE + threadIdx.x + step * UNROLL * THREADS;
@@ -61,7 +68,9 @@ template <bool WHOLE> DEVICE void map_tile(const Arguments& args) {
 #pragma unroll
         for (int u = 0; u < UNROLL; u++) {
             const i64 pack = first + u * THREADS;
-            if (WHOLE || pack < args.packs) { INPUTS(LOAD_PACK) }
+            if (WHOLE || pack < args.packs) {
+                INPUTS(LOAD_PACK)
+            }
         }
 #pragma unroll
         for (int u = 0; u < UNROLL; u++) {
@@ -73,7 +82,9 @@ template <bool WHOLE> DEVICE void map_tile(const Arguments& args) {
                 result.item[i] = EXPRESSION;
             }
             if (WHOLE || pack < args.packs) store(args.out + pack * ITEMS, result);
-            if (STICKY && WHOLE && blockIdx.x >= args.release_from) { INPUTS(RELEASE) }
+            if (STICKY && WHOLE && blockIdx.x >= args.release_from) {
+                INPUTS(RELEASE)
+            }
         }
     }
 }
@@ -82,7 +93,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) NAME(const Arguments args)
 #if RAGGED
     if (blockIdx.x == gridDim.x - 1) {
         map_tile<false>(args);
-        SCALARS(READ_SCALAR) UNIFORMS(READ_UNIFORM)
+        SCALARS(READ_SCALAR)
+        UNIFORMS(READ_UNIFORM)
 #pragma unroll 1
         for (i64 edge = threadIdx.x - args.head; edge < args.tail; edge += THREADS) {
             const i64 index = edge < 0 ? edge : edge + args.packs * ITEMS;

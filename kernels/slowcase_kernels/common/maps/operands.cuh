@@ -4,4 +4,7 @@
 #define SCALAR(s, T) alignas(8) T s;
 #define READ_SCALAR(s, T) const T s = args.s;
 
-template <class T> struct alignas(sizeof(T) * ITEMS) Pack { T item[ITEMS]; };
+template <class T>
+struct alignas(sizeof(T) * ITEMS) Pack {
+    T item[ITEMS];
+};

@@ -10,13 +10,16 @@
 #define TAKE_ITEM(x, T, ...) const T x = x##_packs[u][i];
 #define READ_ELEMENT(x, T, ...) const T x = read<T>(args.x + place.offset(args.x##_strides));
 
-DEVICE bool exists(const Arguments& args, Index index) { return index < (Index)args.extent && Place(args, index).at[0] < (Index)args.width; }
-DEVICE Place place_or_start(const Arguments& args, Index index) { return Place(args, exists(args, index) ? index : 0); }
+DEVICE bool exists(const Arguments& args, Index index) {
+    return index < (Index)args.extent && Place(args, index).at[0] < (Index)args.width;
+}
+DEVICE Place place_or_start(const Arguments& args, Index index) {
+    return Place(args, exists(args, index) ? index : 0);
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS) NAME(const Arguments args) {
     const Index first = ((Index)blockIdx.x * UNROLL * THREADS + threadIdx.x) * ITEMS, extent = args.extent;
-    SCALARS(READ_SCALAR) INPUTS(DECLARE_PACKS)
-    Index targets[UNROLL];
+    SCALARS(READ_SCALAR) INPUTS(DECLARE_PACKS) Index targets[UNROLL];
     u32 whole = 0;  // a bit for each pack
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) {
@@ -50,7 +53,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) NAME(const Arguments args)
 #pragma unroll
         for (int i = 0; i < ITEMS; i++) {
             const Index index = first + u * THREADS * ITEMS + i;
-            if (exists(args, index)) write<Out>(args.out + Place(args, index).offset(args.out_strides), result.item[i]);
+            if (exists(args, index))
+                write<Out>(args.out + Place(args, index).offset(args.out_strides), result.item[i]);
         }
     }
 }

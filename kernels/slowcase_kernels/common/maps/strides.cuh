@@ -19,9 +19,9 @@ enum Mode {
 #define STRIDES(x, ...) u64 x##_strides[RANK];
 
 struct Arguments {
-    u64 width;           // of the innermost axis
-    u64 extent;          // in strided.cu, all the elements that it counts through; in turned.cu, the next axis's size
-    Divisor sizes[RANK]; // by which an index is taken apart
+    u64 width;   // of the innermost axis
+    u64 extent;  // in strided.cu, all the elements that it counts through; in turned.cu, the next axis's size
+    Divisor sizes[RANK];  // by which an index is taken apart
     u64 out_strides[RANK];
     INPUTS(STRIDES)
     Out* out;
@@ -45,28 +45,47 @@ struct Place {
     }
 };
 
-template <int BYTES> struct Unit;
-template <> struct Unit<1> { using Type = u8; };
-template <> struct Unit<2> { using Type = u16; };
-template <> struct Unit<4> { using Type = u32; };
-template <> struct Unit<8> { using Type = uint2; };
-template <> struct Unit<16> { using Type = uint4; };
+template <int BYTES>
+struct Unit;
+template <>
+struct Unit<1> {
+    using Type = u8;
+};
+template <>
+struct Unit<2> {
+    using Type = u16;
+};
+template <>
+struct Unit<4> {
+    using Type = u32;
+};
+template <>
+struct Unit<8> {
+    using Type = uint2;
+};
+template <>
+struct Unit<16> {
+    using Type = uint4;
+};
 
-template <class T> DEVICE T read(const void* address) {
+template <class T>
+DEVICE T read(const void* address) {
     T value;
     const auto unit = load_unit<typename Unit<sizeof(T)>::Type>((const u8*)address);
     memcpy(&value, &unit, sizeof value);
     return value;
 }
 
-template <class T> DEVICE void write(void* address, T value) {
+template <class T>
+DEVICE void write(void* address, T value) {
     typename Unit<sizeof(T)>::Type unit;
     memcpy(&unit, &value, sizeof value);
     store_unit((u8*)address, unit);
 }
 
 // A pack as it was loaded. Taking it apart at once would wait for the load, before the next is issued.
-template <Mode MODE, class T> struct Loaded {
+template <Mode MODE, class T>
+struct Loaded {
     typename Unit<sizeof(Pack<T>)>::Type whole;
     T items[MODE == GATHERED ? ITEMS : 1];
 

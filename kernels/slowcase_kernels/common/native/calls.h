@@ -1,30 +1,37 @@
 // Recognize a kind of call, and keep its plan. Python is asked only for kinds that are new.
 
 constexpr size_t MOST_PLANS = 4096;
-constexpr c10::DispatchKey KEY = std::string_view(C10_STRINGIZE(BACKEND)) == "cuda" ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+constexpr c10::DispatchKey KEY =
+    std::string_view(C10_STRINGIZE(BACKEND)) == "cuda" ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
 
 // Says whether the tensor is dense memory of our backend, with no wrapper and no pending negation.
 bool is_plain(const at::Tensor& tensor) {
-    const c10::DispatchKeySet harmless = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+    const c10::DispatchKeySet harmless =
+        c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
     return (tensor.key_set() - harmless).highestPriorityTypeId() == KEY && tensor.has_storage();
 }
 
 // Writes all that a plan may depend on into `key`. Returns false for operands that cannot have a plan.
 bool describe(std::string& key, const Operands& operands, int64_t option, const at::Tensor* out) {
-    const auto add = [&](at::IntArrayRef numbers) { key.append((const char*)numbers.data(), 8 * numbers.size()); };
+    const auto add = [&](at::IntArrayRef numbers) {
+        key.append((const char*)numbers.data(), 8 * numbers.size());
+    };
     std::optional<c10::Device> device;
     const auto add_tensor = [&](const at::Tensor& tensor, int alignment) {
         if (!is_plain(tensor) || device.value_or(tensor.device()) != tensor.device()) return false;
         device = tensor.device();
         const int64_t offset = (uintptr_t)tensor.const_data_ptr() % alignment;
-        add(tensor.dim() << 16 | int64_t(tensor.scalar_type()) << 8 | offset), add(tensor.sizes()), add(tensor.strides());
+        add(tensor.dim() << 16 | int64_t(tensor.scalar_type()) << 8 | offset), add(tensor.sizes()),
+            add(tensor.strides());
         return true;
     };
     key.clear();
     add({option, int64_t(operands.size()), int64_t(c10::get_default_dtype_as_scalartype())});
     for (const Operand& operand : operands)
-        if (!operand.tensor) add(-1 - int64_t(operand.number.type()));
-        else if (!add_tensor(*operand.tensor, 16)) return false;
+        if (!operand.tensor)
+            add(-1 - int64_t(operand.number.type()));
+        else if (!add_tensor(*operand.tensor, 16))
+            return false;
     if (!device || (out && !add_tensor(*out, 128))) return false;
     add(device->index());
     return true;
@@ -46,7 +53,8 @@ bool is_apart(const at::Tensor& out, const Operands& operands, bool in_place) {
         const at::Tensor& tensor = *operand.tensor;
         const auto [first, last] = span(tensor);
         if (last <= start || end <= first) return true;
-        return in_place && first == start && last == end && tensor.sizes() == out.sizes() && tensor.strides() == out.strides();
+        return in_place && first == start && last == end && tensor.sizes() == out.sizes() &&
+               tensor.strides() == out.strides();
     });
 }
 
@@ -60,9 +68,10 @@ class Patience {
     int64_t most_bytes = -1;
     int enough = 0;
 
-   public:
+  public:
     void begin(int64_t bytes, double calm_seconds, int enough_sightings) {
-        most_bytes = bytes + bytes / 8, calm = decltype(calm)(calm_seconds), enough = enough_sightings, last_new = Clock::now();
+        most_bytes = bytes + bytes / 8, calm = decltype(calm)(calm_seconds), enough = enough_sightings,
+        last_new = Clock::now();
     }
 
     int count(size_t kind) {
@@ -79,7 +88,7 @@ class Patience {
 
 // The plans of one operation, by the key that `describe` writes.
 class Plans {
-   public:
+  public:
     using MaybePlan = std::shared_ptr<const Plan>;  // null for a call that is torch's
 
     explicit Plans(py::object planner) : planner(std::move(planner)) {}
@@ -92,7 +101,8 @@ class Plans {
     }
 
     // Asks Python for a plan, unless the call is put off. The key is a copy, since planning may call us again.
-    MaybePlan ask(std::string key, const Operands& operands, int64_t option, const at::Tensor* out, bool insist) {
+    MaybePlan ask(std::string key, const Operands& operands, int64_t option, const at::Tensor* out,
+                  bool insist) {
         int64_t bytes = 0;
         for (const Operand& operand : operands) bytes += operand.tensor ? operand.tensor->nbytes() : 0;
         std::unique_lock lock(mutex);
@@ -124,7 +134,7 @@ class Plans {
         return kept ? *kept : ask(key, operands, option, out, insist);
     }
 
-   private:
+  private:
     py::object planner;
     std::mutex mutex;
     Patience patience;

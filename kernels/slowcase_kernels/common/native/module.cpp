@@ -11,7 +11,8 @@
 #include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
 
-#define DISPATCH_HEADER(name) C10_STRINGIZE(ATen/ops/C10_CONCATENATE(C10_CONCATENATE(name##_, BACKEND), _dispatch).h)
+#define DISPATCH_HEADER(name) \
+    C10_STRINGIZE(ATen / ops / C10_CONCATENATE(C10_CONCATENATE(name##_, BACKEND), _dispatch).h)
 #include DISPATCH_HEADER(add)
 #include DISPATCH_HEADER(addmm)
 #include DISPATCH_HEADER(cat)
@@ -35,11 +36,16 @@ namespace slowcase {
 // Appends a value to the operands. Returns false if it is neither a plain tensor nor a number that C++ can hold.
 bool read_operand(PyObject* value, Operands& operands) {
     int overflows = 0;
-    if (THPVariable_CheckExact(value)) operands.push_back({&THPVariable_Unpack(value)});
-    else if (PyFloat_CheckExact(value)) operands.push_back({nullptr, PyFloat_AS_DOUBLE(value)});
-    else if (PyBool_Check(value)) operands.push_back({nullptr, value == Py_True});
-    else if (PyLong_CheckExact(value)) operands.push_back({nullptr, int64_t(PyLong_AsLongLongAndOverflow(value, &overflows))});
-    else return false;
+    if (THPVariable_CheckExact(value))
+        operands.push_back({&THPVariable_Unpack(value)});
+    else if (PyFloat_CheckExact(value))
+        operands.push_back({nullptr, PyFloat_AS_DOUBLE(value)});
+    else if (PyBool_Check(value))
+        operands.push_back({nullptr, value == Py_True});
+    else if (PyLong_CheckExact(value))
+        operands.push_back({nullptr, int64_t(PyLong_AsLongLongAndOverflow(value, &overflows))});
+    else
+        return false;
     return !overflows;
 }
 
@@ -67,7 +73,8 @@ at::Tensor run(Operation& operation, PyObject* values, PyObject* option, PyObjec
 PyObject* run_from_python(PyObject* capsule, PyObject* const* arguments, Py_ssize_t) {
     try {
         Operation& operation = *(Operation*)PyCapsule_GetPointer(capsule, nullptr);
-        return THPVariable_Wrap(run(operation, arguments[0], arguments[1], arguments[2], arguments[3] == Py_True));
+        return THPVariable_Wrap(
+            run(operation, arguments[0], arguments[1], arguments[2], arguments[3] == Py_True));
     } catch (py::error_already_set& error) {
         error.restore();
     } catch (...) {
@@ -77,7 +84,8 @@ PyObject* run_from_python(PyObject* capsule, PyObject* const* arguments, Py_ssiz
 }
 
 // Returns the function that takes the place of `Operation.run` in calls.py.
-py::object runner(py::object planner, std::string gradient, std::vector<Numbers> reads, py::object differentiate) {
+py::object runner(py::object planner, std::string gradient, std::vector<Numbers> reads,
+                  py::object differentiate) {
     if (!expression_gradients && !differentiate.is_none()) expression_gradients = differentiate.release();
     static PyMethodDef method = {"run", (PyCFunction)run_from_python, METH_FASTCALL};
     const py::capsule owner(new Operation(planner, gradient, reads), [](void* operation) {
@@ -88,7 +96,8 @@ py::object runner(py::object planner, std::string gradient, std::vector<Numbers>
 }
 
 PYBIND11_MODULE(slowcase_launcher, module) {
-    module.def("connect", [](std::array<uintptr_t, 6> functions) { driver = std::bit_cast<Driver>(functions); });
+    module.def("connect",
+               [](std::array<uintptr_t, 6> functions) { driver = std::bit_cast<Driver>(functions); });
     module.def("runner", runner);
     module.def("install", install);
     module.def("switch", [](bool is_on, bool takes_matmuls, int64_t least_bytes) {

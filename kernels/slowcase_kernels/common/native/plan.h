@@ -16,15 +16,18 @@ struct Configuration {
 
 struct Driver {
     int (*launch)(const Configuration*, void* function, void** arguments, void** extra);
-    int (*encode)(void* map, int type, unsigned rank, void* address, const uint64_t* sizes, const uint64_t* pitches,
-                  const unsigned* box, const unsigned* steps, int interleave, int swizzle, int promotion, int fill);
+    int (*encode)(void* map, int type, unsigned rank, void* address, const uint64_t* sizes,
+                  const uint64_t* pitches, const unsigned* box, const unsigned* steps, int interleave,
+                  int swizzle, int promotion, int fill);
     int (*get_context)(void** context);
     int (*set_context)(void* context);
     int (*get_version)(int* version);
     int (*get_stream)(int32_t device, void** stream);
 } driver;
 
-void check(int status, const char* what) { TORCH_CHECK(!status, "slowcase_kernels: ", what, " gave CUDA error ", status); }
+void check(int status, const char* what) {
+    TORCH_CHECK(!status, "slowcase_kernels: ", what, " gave CUDA error ", status);
+}
 
 // An operand of a call: a tensor, or else a number.
 struct Operand {
@@ -52,11 +55,13 @@ struct Part {
             const uint64_t sizes[] = {uint64_t(numbers[1]), uint64_t(numbers[2])}, pitch = 2 * numbers[3];
             const unsigned box[] = {64, unsigned(numbers[4])}, steps[] = {1, 1};
             char* const address = addresses[numbers[0]] + numbers[5];
-            check(driver.encode(to, UINT16, 2, address, sizes, &pitch, box, steps, 0, SWIZZLE_128B, 0, 0), "describing a matrix");
+            check(driver.encode(to, UINT16, 2, address, sizes, &pitch, box, steps, 0, SWIZZLE_128B, 0, 0),
+                  "describing a matrix");
             return to + 128;
         }
         const c10::Scalar& number = operands[numbers[0]].number;
-        if (kind == 'I' || kind == 'Q') return put(kind == 'I' ? uint32_t(number.toLong()) : uint64_t(number.toLong()));
+        if (kind == 'I' || kind == 'Q')
+            return put(kind == 'I' ? uint32_t(number.toLong()) : uint64_t(number.toLong()));
         const double value = numbers[1] ? 1 / number.toDouble() : number.toDouble();
         return kind == 'd' ? put(value) : put(uint64_t(std::bit_cast<uint32_t>(float(value))));
     }
@@ -78,7 +83,9 @@ struct InContext {
         check(driver.get_context(&before), "asking for the context");
         if (before != wanted) check(driver.set_context(wanted), "setting the context");
     }
-    ~InContext() { if (before && before != wanted) driver.set_context(before); }
+    ~InContext() {
+        if (before && before != wanted) driver.set_context(before);
+    }
 };
 
 struct Plan {
@@ -90,7 +97,8 @@ struct Plan {
     bool in_place;
 
     at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef steps, c10::ScalarType type) const {
-        return at::detail::C10_CONCATENATE(empty_strided_, BACKEND)(sizes, steps, at::TensorOptions(device).dtype(type));
+        return at::detail::C10_CONCATENATE(empty_strided_, BACKEND)(sizes, steps,
+                                                                    at::TensorOptions(device).dtype(type));
     }
 
     at::Tensor run(const Operands& operands, const at::Tensor* out) const {
@@ -102,7 +110,8 @@ struct Plan {
         addresses.push_back((char*)result.mutable_data_ptr());
         c10::SmallVector<at::Tensor, 3> buffers;
         for (int64_t size : scratch)
-            addresses.push_back((char*)buffers.emplace_back(allocate({size}, {1}, at::kByte)).mutable_data_ptr());
+            addresses.push_back(
+                (char*)buffers.emplace_back(allocate({size}, {1}, at::kByte)).mutable_data_ptr());
 
         void* stream;
         check(driver.get_stream(device.index(), &stream), "asking for the stream");
@@ -114,7 +123,9 @@ struct Plan {
             char* end = arguments;
             for (const Part& part : launch.parts) end = part.write(end, operands, addresses);
             static const MayStartEarly early;
-            const Configuration configuration = {{launch.blocks, 1, 1}, {launch.threads, 1, 1}, launch.shared_bytes, stream, &early, launch.starts_early};
+            const Configuration configuration = {
+                {launch.blocks, 1, 1}, {launch.threads, 1, 1}, launch.shared_bytes, stream, &early,
+                launch.starts_early};
             check(driver.launch(&configuration, (void*)launch.function, parameters, nullptr), "a launch");
         }
         return result;
@@ -123,16 +134,19 @@ struct Plan {
 
 // Reads a plan from what `described` in __init__.py returns.
 std::shared_ptr<const Plan> read_plan(py::handle described) {
-    using LaunchTuple = std::tuple<uintptr_t, uintptr_t, unsigned, unsigned, unsigned, bool, std::vector<std::tuple<char, std::string, Numbers>>>;
-    auto [device, shape, strides, dtype, tuples, scratch, in_place] =
-        described.cast<std::tuple<py::object, Numbers, Numbers, c10::ScalarType, std::vector<LaunchTuple>, Numbers, bool>>();
+    using LaunchTuple = std::tuple<uintptr_t, uintptr_t, unsigned, unsigned, unsigned, bool,
+                                   std::vector<std::tuple<char, std::string, Numbers>>>;
+    auto [device, shape, strides, dtype, tuples, scratch, in_place] = described.cast<
+        std::tuple<py::object, Numbers, Numbers, c10::ScalarType, std::vector<LaunchTuple>, Numbers, bool>>();
     int version;
     check(driver.get_version(&version), "asking for the driver's version");
     const bool graphs_can_start_early = version >= 12030;
     std::vector<Launch> launches;
     for (auto& [function, context, blocks, threads, shared_bytes, starts_early, parts] : tuples) {
-        launches.push_back({function, context, blocks, threads, shared_bytes, starts_early && graphs_can_start_early});
+        launches.push_back(
+            {function, context, blocks, threads, shared_bytes, starts_early && graphs_can_start_early});
         for (auto& [kind, bytes, numbers] : parts) launches.back().parts.push_back({kind, bytes, numbers});
     }
-    return std::make_shared<Plan>(Plan{device.cast<c10::Device>(), shape, strides, dtype, launches, scratch, in_place});
+    return std::make_shared<Plan>(
+        Plan{device.cast<c10::Device>(), shape, strides, dtype, launches, scratch, in_place});
 }

@@ -20,7 +20,9 @@ struct Arguments {
     Input inputs[BATCH];
 };
 
-struct alignas(sizeof(T) * ITEMS) Pack { T item[ITEMS]; };
+struct alignas(sizeof(T) * ITEMS) Pack {
+    T item[ITEMS];
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS) NAME(const __grid_constant__ Arguments args) {
     const Input input = args.inputs[blockIdx.x / args.blocks];

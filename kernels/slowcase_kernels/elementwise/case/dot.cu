@@ -3,7 +3,9 @@
 #include "common/memory.cuh"
 
 constexpr int ITEMS = 16 / sizeof(T);
-struct alignas(16) Pack { T item[ITEMS]; };
+struct alignas(16) Pack {
+    T item[ITEMS];
+};
 struct Arguments {
     const T* a;
     const T* b;
@@ -33,7 +35,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) dot_partials(const Argumen
         const Pack a = ((const Pack*)args.a)[pack], b = ((const Pack*)args.b)[pack];
         for (int i = 0; i < ITEMS; i++) sum = fma(a.item[i], b.item[i], sum);
     }
-    if (const i64 tail = packs * ITEMS + first; first < ITEMS && tail < args.count) sum += args.a[tail] * args.b[tail];
+    if (const i64 tail = packs * ITEMS + first; first < ITEMS && tail < args.count)
+        sum += args.a[tail] * args.b[tail];
     sum = block_sum(sum);
     if (threadIdx.x == 0) args.partials[blockIdx.x] = sum;
 }

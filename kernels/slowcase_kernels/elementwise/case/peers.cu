@@ -27,14 +27,28 @@ struct Call {
     size_t scratch_bytes;
 };
 
-struct Copy { __device__ T operator()(T b) const { return b; } };
-struct Mul { T s; __device__ T operator()(T b) const { return s * b; } };
-struct Add { __device__ T operator()(T b, T c) const { return b + c; } };
-struct Triad { T s; __device__ T operator()(T b, T c) const { return b + s * c; } };
-struct Nstream { T s; __device__ T operator()(T a, T b, T c) const { return a + b + s * c; } };
+struct Copy {
+    __device__ T operator()(T b) const { return b; }
+};
+struct Mul {
+    T s;
+    __device__ T operator()(T b) const { return s * b; }
+};
+struct Add {
+    __device__ T operator()(T b, T c) const { return b + c; }
+};
+struct Triad {
+    T s;
+    __device__ T operator()(T b, T c) const { return b + s * c; }
+};
+struct Nstream {
+    T s;
+    __device__ T operator()(T a, T b, T c) const { return a + b + s * c; }
+};
 
 // Three inputs go through a zip iterator, which Thrust unpacks again for CUB.
-template <class F, class... Inputs> void thrust_transform(const Call& call, F f, T* x, Inputs... more) {
+template <class F, class... Inputs>
+void thrust_transform(const Call& call, F f, T* x, Inputs... more) {
     const auto policy = thrust::cuda::par_nosync.on(call.stream);
     if constexpr (sizeof...(more) < 2) {
         thrust::transform(policy, x, x + call.count, more..., call.out, f);
@@ -44,11 +58,15 @@ template <class F, class... Inputs> void thrust_transform(const Call& call, F f,
     }
 }
 
-template <class F, class... Inputs> cudaError_t transform(const Call& call, F f, Inputs... inputs) {
+template <class F, class... Inputs>
+cudaError_t transform(const Call& call, F f, Inputs... inputs) {
     if (call.library == CUB)
-        return cub::DeviceTransform::Transform(cuda::std::make_tuple(inputs...), call.out, call.count, f, call.stream);
-    if (call.library == THRUST) thrust_transform(call, f, inputs...);
-    else thrust_transform(call, cuda::proclaim_copyable_arguments(f), inputs...);
+        return cub::DeviceTransform::Transform(cuda::std::make_tuple(inputs...), call.out, call.count, f,
+                                               call.stream);
+    if (call.library == THRUST)
+        thrust_transform(call, f, inputs...);
+    else
+        thrust_transform(call, cuda::proclaim_copyable_arguments(f), inputs...);
     return cudaGetLastError();
 }
 
@@ -74,11 +92,13 @@ struct Product {
 cudaError_t dot(const Call& call) {
     if (call.library == CUB) {
         size_t bytes = call.scratch_bytes;
-        return cub::DeviceReduce::TransformReduce(call.scratch, bytes, thrust::make_zip_iterator(call.x, call.y), call.out,
-                                                  call.count, cuda::std::plus<T>(), Product(), T(0), call.stream);
+        return cub::DeviceReduce::TransformReduce(
+            call.scratch, bytes, thrust::make_zip_iterator(call.x, call.y), call.out, call.count,
+            cuda::std::plus<T>(), Product(), T(0), call.stream);
     }
     Lender lender{call};
-    *call.out = thrust::inner_product(thrust::cuda::par_nosync(lender).on(call.stream), call.x, call.x + call.count, call.y, T(0));
+    *call.out = thrust::inner_product(thrust::cuda::par_nosync(lender).on(call.stream), call.x,
+                                      call.x + call.count, call.y, T(0));
     return cudaGetLastError();
 }
 #endif
@@ -108,5 +128,9 @@ extern "C" const char* run(const Call* call) {
     }
 }
 
-extern "C" int thrust_version() { return THRUST_VERSION; }
-extern "C" int cub_version() { return CUB_VERSION; }
+extern "C" int thrust_version() {
+    return THRUST_VERSION;
+}
+extern "C" int cub_version() {
+    return CUB_VERSION;
+}

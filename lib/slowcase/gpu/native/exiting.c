@@ -11,4 +11,6 @@ void _exit(int status) {
     for (;;) syscall(SYS_exit_group, status);
 }
 
-void _Exit(int status) { _exit(status); }
+void _Exit(int status) {
+    _exit(status);
+}

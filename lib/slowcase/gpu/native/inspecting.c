@@ -62,7 +62,8 @@ static int find_launcher(char* path) {
 
 static int is_new(Shape shape) {
     for (int at = 0; at < seen_count; at++)
-        if (seen[at].function == shape.function && seen[at].blocks == shape.blocks && seen[at].threads == shape.threads)
+        if (seen[at].function == shape.function && seen[at].blocks == shape.blocks &&
+            seen[at].threads == shape.threads)
             return 0;
     if (seen_count == MOST_SEEN) return 0;
     seen[seen_count++] = shape;
@@ -75,7 +76,8 @@ static CUresult copy_variable(CUfunction original, CUmodule copy, const char* na
     CUmodule module;
     CUdeviceptr from, to;
     size_t size;
-    if (DRIVER(cuFuncGetModule)(&module, original)) {  // the runtime launches a CUkernel in a CUfunction's place
+    if (DRIVER(cuFuncGetModule)(&module,
+                                original)) {  // the runtime launches a CUkernel in a CUfunction's place
         TRY(DRIVER(cuKernelGetFunction)(&original, (CUkernel)original));
         TRY(DRIVER(cuFuncGetModule)(&module, original));
     }
@@ -84,21 +86,24 @@ static CUresult copy_variable(CUfunction original, CUmodule copy, const char* na
     return DRIVER(cuMemcpyDtoD)(to, from, size);
 }
 
-static CUresult run_copy(const Launch* launch, const char* symbol, CUmodule copy, char* variables, int order) {
+static CUresult run_copy(const Launch* launch, const char* symbol, CUmodule copy, char* variables,
+                         int order) {
     CUresult status;
     CUfunction function;
     CUdeviceptr counts;
     size_t size;
     TRY(DRIVER(cuModuleGetFunction)(&function, copy, symbol));
-    DRIVER(cuFuncSetAttribute)(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch->shared_bytes);
+    DRIVER(cuFuncSetAttribute)(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                               launch->shared_bytes);
     TRY(DRIVER(cuCtxSynchronize)());  // its inputs may come from any stream
     for (char* name; (name = strsep(&variables, " ")) && *name;) {
         int has_initializer = *name == '=';
-        if ((status = copy_variable(launch->function, copy, name + has_initializer)) && !has_initializer) return status;
+        if ((status = copy_variable(launch->function, copy, name + has_initializer)) && !has_initializer)
+            return status;
     }
     const unsigned *grid = launch->grid, *block = launch->block;
-    TRY(DRIVER(cuLaunchKernel)(function, grid[0], grid[1], grid[2], block[0], block[1], block[2], launch->shared_bytes,
-                               NULL, launch->arguments, launch->extra));
+    TRY(DRIVER(cuLaunchKernel)(function, grid[0], grid[1], grid[2], block[0], block[1], block[2],
+                               launch->shared_bytes, NULL, launch->arguments, launch->extra));
     TRY(DRIVER(cuCtxSynchronize)());
     TRY(DRIVER(cuModuleGetGlobal)(&counts, &size, copy, "slowcase_counts"));
     char path[PATH_MAX], *held = malloc(size);
@@ -139,8 +144,13 @@ static Launch as_plain_launch(CUpti_CallbackId id, const void* arguments) {
         return *(const Launch*)arguments;
     const LaunchEx* given = arguments;
     const CUlaunchConfig* c = given->config;
-    return (Launch){given->function, {c->gridDimX, c->gridDimY, c->gridDimZ}, {c->blockDimX, c->blockDimY, c->blockDimZ},
-                    c->sharedMemBytes, c->hStream, given->arguments, given->extra};
+    return (Launch){given->function,
+                    {c->gridDimX, c->gridDimY, c->gridDimZ},
+                    {c->blockDimX, c->blockDimY, c->blockDimZ},
+                    c->sharedMemBytes,
+                    c->hStream,
+                    given->arguments,
+                    given->extra};
 }
 
 static void before_launch(CUpti_CallbackId id, const CUpti_CallbackData* call) {
@@ -148,7 +158,9 @@ static void before_launch(CUpti_CallbackId id, const CUpti_CallbackData* call) {
     Shape shape = {launch.function, 1ll * launch.grid[0] * launch.grid[1] * launch.grid[2],
                    launch.block[0] * launch.block[1] * launch.block[2]};
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    if (DRIVER(cuStreamIsCapturing)(launch.stream, &capture) || capture || !call->symbolName || !is_new(shape)) return;
+    if (DRIVER(cuStreamIsCapturing)(launch.stream, &capture) || capture || !call->symbolName ||
+        !is_new(shape))
+        return;
     char launcher[PATH_MAX];
     int is_closed = find_launcher(launcher);
     fprintf(out, "launch\t%d\t%lld\t%u\t%d\t%s\t%s\n", seen_count, shape.blocks, shape.threads, is_closed,

@@ -24,14 +24,16 @@ static unsigned long long name_of(const char* name) {
 }
 
 static void write_call(const CUpti_ActivityAPI* call) {
-    static const char* kept[] = {"Launch", "Memcpy", "Memset", "Synchronize", "alloc", "Alloc", "Free", "Load"};
+    static const char* kept[] = {"Launch", "Memcpy", "Memset", "Synchronize",
+                                 "alloc",  "Alloc",  "Free",   "Load"};
     const char* name = "";
     int is_driver = call->kind == CUPTI_ACTIVITY_KIND_DRIVER;
-    cuptiGetCallbackName(is_driver ? CUPTI_CB_DOMAIN_DRIVER_API : CUPTI_CB_DOMAIN_RUNTIME_API, call->cbid, &name);
+    cuptiGetCallbackName(is_driver ? CUPTI_CB_DOMAIN_DRIVER_API : CUPTI_CB_DOMAIN_RUNTIME_API, call->cbid,
+                         &name);
     for (size_t word = 0; name && word < sizeof kept / sizeof *kept; word++) {
         if (!strstr(name, kept[word])) continue;
-        fprintf(out, "call\t%u\t%lu\t%lu\t%llu\t%u\n", call->correlationId, call->start, call->end, name_of(name),
-                call->threadId);
+        fprintf(out, "call\t%u\t%lu\t%lu\t%llu\t%u\n", call->correlationId, call->start, call->end,
+                name_of(name), call->threadId);
         return;
     }
 }
@@ -40,28 +42,28 @@ static void write_call(const CUpti_ActivityAPI* call) {
 static void write_record(const CUpti_Activity* record) {
     if (record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) {
         const CUpti_ActivityKernel9* k = (const void*)record;
-        fprintf(out, "kernel\t%u\t%lu\t%lu\t%u\t%u\t%llu\t%lld\t%d\t%d\t%d\n", k->correlationId, k->start, k->end,
-                k->streamId, k->deviceId, name_of(k->name ? k->name : ""), 1ll * k->gridX * k->gridY * k->gridZ,
-                k->blockX * k->blockY * k->blockZ, k->registersPerThread,
-                k->staticSharedMemory + k->dynamicSharedMemory);
+        fprintf(out, "kernel\t%u\t%lu\t%lu\t%u\t%u\t%llu\t%lld\t%d\t%d\t%d\n", k->correlationId, k->start,
+                k->end, k->streamId, k->deviceId, name_of(k->name ? k->name : ""),
+                1ll * k->gridX * k->gridY * k->gridZ, k->blockX * k->blockY * k->blockZ,
+                k->registersPerThread, k->staticSharedMemory + k->dynamicSharedMemory);
     } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY) {
         const CUpti_ActivityMemcpy5* c = (const void*)record;
-        fprintf(out, "copy\t%u\t%lu\t%lu\t%u\t%u\t%lu\t%d\t%d\t%d\n", c->correlationId, c->start, c->end, c->streamId,
-                c->deviceId, c->bytes, c->copyKind, c->srcKind, c->dstKind);
+        fprintf(out, "copy\t%u\t%lu\t%lu\t%u\t%u\t%lu\t%d\t%d\t%d\n", c->correlationId, c->start, c->end,
+                c->streamId, c->deviceId, c->bytes, c->copyKind, c->srcKind, c->dstKind);
     } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY2) {  // between two GPUs
         const CUpti_ActivityMemcpyPtoP4* c = (const void*)record;
-        fprintf(out, "copy\t%u\t%lu\t%lu\t%u\t%u\t%lu\t%d\t%d\t%d\n", c->correlationId, c->start, c->end, c->streamId,
-                c->deviceId, c->bytes, c->copyKind, c->srcKind, c->dstKind);
+        fprintf(out, "copy\t%u\t%lu\t%lu\t%u\t%u\t%lu\t%d\t%d\t%d\n", c->correlationId, c->start, c->end,
+                c->streamId, c->deviceId, c->bytes, c->copyKind, c->srcKind, c->dstKind);
     } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMSET) {
         const CUpti_ActivityMemset4* f = (const void*)record;
-        fprintf(out, "fill\t%u\t%lu\t%lu\t%u\t%u\t%lu\n", f->correlationId, f->start, f->end, f->streamId, f->deviceId,
-                f->bytes);
+        fprintf(out, "fill\t%u\t%lu\t%lu\t%u\t%u\t%lu\n", f->correlationId, f->start, f->end, f->streamId,
+                f->deviceId, f->bytes);
     } else if (record->kind == CUPTI_ACTIVITY_KIND_DEVICE) {
         const CUpti_ActivityDevice4* d = (const void*)record;
         fprintf(out, "card\t%u\t%llu\t%u\t%u\t%u\t%u\t%u\t%u\t%u\t%lu\n", d->id, name_of(d->name),
                 d->computeCapabilityMajor, d->computeCapabilityMinor, d->numMultiprocessors,
-                d->maxWarpsPerMultiprocessor, d->maxRegistersPerMultiprocessor, d->maxSharedMemoryPerMultiprocessor,
-                d->coreClockRate, d->globalMemoryBandwidth);
+                d->maxWarpsPerMultiprocessor, d->maxRegistersPerMultiprocessor,
+                d->maxSharedMemoryPerMultiprocessor, d->coreClockRate, d->globalMemoryBandwidth);
     } else if (record->kind == CUPTI_ACTIVITY_KIND_RUNTIME || record->kind == CUPTI_ACTIVITY_KIND_DRIVER) {
         write_call((const void*)record);
     }
@@ -107,7 +109,8 @@ static void before_exit(void) {
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += FINISHING_SECONDS;
     sem_post(&is_ending);
-    while (sem_timedwait(&has_finished, &deadline) && errno == EINTR) continue;  // a pool terminates its workers as they end
+    while (sem_timedwait(&has_finished, &deadline) && errno == EINTR)
+        continue;  // a pool terminates its workers as they end
 }
 
 // The handler is for one use, so the signal that is sent again ends the process.
@@ -141,8 +144,8 @@ static void finish_however_it_ends(void) {
 
 int slowcase_trace(const char* folder) {
     static const CUpti_ActivityKind kinds[] = {
-        CUPTI_ACTIVITY_KIND_DEVICE, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY,
-        CUPTI_ACTIVITY_KIND_MEMSET, CUPTI_ACTIVITY_KIND_RUNTIME,           CUPTI_ACTIVITY_KIND_DRIVER,
+        CUPTI_ACTIVITY_KIND_DEVICE,  CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY,
+        CUPTI_ACTIVITY_KIND_MEMSET,  CUPTI_ACTIVITY_KIND_RUNTIME,           CUPTI_ACTIVITY_KIND_DRIVER,
         CUPTI_ACTIVITY_KIND_MEMCPY2,
     };
     if (!(out = open_own(folder, "trace"))) return CUPTI_ERROR_UNKNOWN;

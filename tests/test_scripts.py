@@ -228,3 +228,31 @@ except KeyboardInterrupt:
         process.send_signal(signal.SIGINT)
         assert "first half,second half" in process.stderr.read()
     assert (process.returncode, Path("model.pt").read_text()) == (130, saved)
+
+
+WARMED_UP = """import time, torch
+def run(turns):
+    for _ in range(turns):
+        time.sleep(0.02)
+        torch.ones(8).neg()
+run(2)
+run(12)
+"""
+AFTER_A_THROWAWAY = """import time, torch
+model = torch.nn.Linear(8, 8)
+torch.optim.SGD(model.parameters(), 0.1).step()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(24):
+    time.sleep(0.02)
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "note"), [(WARMED_UP, "loop at"), (AFTER_A_THROWAWAY, "one optimizer.step()")]
+)
+def test_a_warm_up_does_not_hide_the_steps_after_it(source, note):
+    Path("train.py").write_text(source)
+    profile = sc.profile("train.py")
+    assert note in " ".join(profile.notes)
+    assert 20_000 < profile.wall_us < 40_000

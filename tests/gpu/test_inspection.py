@@ -93,7 +93,7 @@ def test_each_kind_of_kernel_has_its_code_read_and_the_closed_ones_have_not():
         lambda x: template((1,), (32,), (cupy.asarray(x),)),
         torch.compile(lambda x: x.sin() + 1),
     ]
-    assert [longest(function).get("unmeasured") for function in measured] == [None] * 3
+    assert [longest(function).unmeasured for function in measured] == [""] * 3
     for kernel in map(
         longest, [torch.neg, lambda x: cupy.asarray(x) + 1, lambda x: reduction(cupy.asarray(x))]
     ):

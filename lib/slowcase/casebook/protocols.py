@@ -42,7 +42,7 @@ PROTOCOLS = {
     "profiles": Protocol(
         "the profiler",
         number="2",
-        fingerprint="b5291bc35db4420a3470e326",
+        fingerprint="63c200252873f21feba05083",
         files="""gpu/ceilings.py
         tracing/host.py tracing/idle.py tracing/launched.py tracing/pace.py tracing/patterns.py
         tracing/summary.py tracing/watch.py tracing/work.py
@@ -52,7 +52,7 @@ PROTOCOLS = {
     "commands": Protocol(
         "the timing of commands",
         number="1",
-        fingerprint="63965ba69bab2b36af89c359",
+        fingerprint="3957b5d43205d0b63d5b38de",
         files="""gpu/injection.py gpu/native/tracing.c process/runner.py process/warden.py
         racing/commands.py racing/command_races.py""",
     ),

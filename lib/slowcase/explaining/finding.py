@@ -30,8 +30,8 @@ class Finding:
     kind: str  # one of explaining/kinds.py
     text: str  # the evidence
     us: float  # the most that mending it could save
-    where: str  # in the source, if that is known
     remedy: str
+    where: str = ""  # in the source, if that is known
     operations: tuple[Operation, ...] = field(default=(), repr=False)  # that it blames, the worst first
     kernel: Kernel | None = field(default=None, repr=False)  # if it is about the inside of one
     tier: Tier = field(default=Tier.TRACED, repr=False)

@@ -42,18 +42,18 @@ class Gap:
 
     slow: Step
     fast: Step | None
-    on_gpu: bool  # whether kernel time differs
-    on_host: bool  # whether end-to-end time differs
+    differs_in_kernel_time: bool
+    differs_end_to_end: bool
 
     @property
     def kernel_us(self) -> float:
         """The gap in kernel time."""
-        return pairs.lost_us(self.slow, self.fast) if self.on_gpu else 0.0
+        return pairs.lost_us(self.slow, self.fast) if self.differs_in_kernel_time else 0.0
 
     @property
     def whole_us(self) -> float:
         """The gap end to end, or that in kernel time if it is larger."""
-        if not self.on_host:
+        if not self.differs_end_to_end:
             return self.kernel_us
         return max(
             self.kernel_us, self.slow.wall_us - (self.fast.wall_us if self.fast else self.slow.least_us())
@@ -72,7 +72,8 @@ class Gap:
             return (slow.busy_us or slow.time_us) <= slow.wall_us / 2
         # On a log scale, the ratio of kernel times is then over half of the ratio end to end.
         is_mostly_in_kernels = (
-            self.on_gpu and slow.time_us > math.sqrt(slow.wall_us / fast.wall_us) * fast.time_us
+            self.differs_in_kernel_time
+            and slow.time_us > math.sqrt(slow.wall_us / fast.wall_us) * fast.time_us
         )
         if is_mostly_in_kernels and slow.kernel_launches <= fast.kernel_launches:
             return False
@@ -81,7 +82,7 @@ class Gap:
     def _us_for(self, finding: Finding) -> float:
         if finding.slows == Slows.WORK:
             return self.kernel_us
-        if finding.slows != Slows.BOTH and not self.on_host:
+        if finding.slows != Slows.BOTH and not self.differs_end_to_end:
             return 0
         return 0 if finding.slows == Slows.FEEDING and not self._has_a_slow_host else self.whole_us
 

@@ -72,11 +72,13 @@ def _about_the_kernel(pair: Pair) -> list[str]:
 
 def lead(gap: Gap, has_counters: bool) -> str:
     """Say where the gap lies, and what to measure next."""
-    if not gap.slow.limits:
+    if not gap.slow.was_watched_on_a_gpu:
         return on_a_cpu(gap)
     pair = next(iter(gap.pairs), None)
-    if not (pair and gap.on_gpu and pair.us > LEAST_IN_A_KERNEL * gap.whole_us):
-        place = "is spread over many kernels" if gap.on_gpu and pair else "is not in the kernels"
+    if not (pair and gap.differs_in_kernel_time and pair.us > LEAST_IN_A_KERNEL * gap.whole_us):
+        place = (
+            "is spread over many kernels" if gap.differs_in_kernel_time and pair else "is not in the kernels"
+        )
         return f"The gap {place}. Profile {gap.slow.name} to see where its time goes."
     advice = "Next, read its stalls: pass counters=True, or run ncu --set full."
     if has_counters:

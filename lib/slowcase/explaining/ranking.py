@@ -60,7 +60,7 @@ def _gives_way(finding: Finding, others: Iterable[Finding]) -> bool:
     for other in others:
         if other.kernel and other.kind in KINDS[finding.kind].gives_way_to:
             is_its_operators = not finding.kernel and any(
-                one is finding.operations[0] for one in other.operations
+                operation is finding.operations[0] for operation in other.operations
             )
             if other.kernel is finding.kernel or is_its_operators:
                 return True

@@ -56,7 +56,7 @@ def _kernels(step: Step, gap: Gap) -> Rows:
 
 def _column(step: Step, gap: Gap) -> Rows:
     rows = {"time (µs)": f"{step.time_us:,.1f}"}
-    if step.limits:
+    if step.was_watched_on_a_gpu:
         rows |= {"host (µs)": f"{host_us(step):,.1f}", "end to end (µs)": f"{step.wall_us:,.1f}"}
         rows |= _roofline(step) | {"launches": f"{step.kernel_launches:,}"}
     else:
@@ -68,7 +68,7 @@ def _column(step: Step, gap: Gap) -> Rows:
     if duplicates := step.operands.duplicates:
         rows["indices that are the same"] = f"{duplicates.most:,} of {duplicates.indices:,}"
     if step.accuracy and step.accuracy.error:
-        label = "relative error" if step.accuracy.rounding is None else "relative difference"
+        label = "relative error" if step.accuracy.has_reference else "relative difference"
         rows[label] = f"{step.accuracy.error:.1e}"
     return rows
 

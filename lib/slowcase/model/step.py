@@ -93,7 +93,7 @@ class Operands:
     """What was seen of the tensors that a step works on."""
 
     bytes: int = 0  # of its inputs, weights and outputs
-    placement: str | None = None  # says so if one is not in the GPU's own memory
+    placement: str | None = None  # a warning, if one of them is not in the GPU's own memory
     has_fp64: bool = False  # among the inputs and weights
     duplicates: Duplicates | None = None
 
@@ -105,6 +105,11 @@ class Accuracy:
     error: float  # the root mean square of the difference, relative
     epsilon: float | None = None  # of its coarsest output
     rounding: float | None = None  # what rounding allows, given only where there is no reference
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the error is from a reference's answer."""
+        return self.rounding is None
 
 
 @dataclass
@@ -154,6 +159,11 @@ class Step:
     def name(self) -> str:
         """What a sentence calls it."""
         return self.raced.name if self.raced else "the step"
+
+    @property
+    def was_watched_on_a_gpu(self) -> bool:
+        """Whether we ran it ourselves for a GPU, whether or not it gave that any work."""
+        return self.limits is not None
 
     @property
     def time_us(self) -> float:

@@ -39,7 +39,7 @@ def _watched(function: Callable[[], object]) -> Step:
     if step.on_gpu:
         with devices.made_current(watched.device):
             insides = Insides(step, looking_inside.suspects(step))
-        for _ in insides.passes():
+        for _ in insides.runs():
             function()
         insides.add_to(step)
         step.notes += looking_inside.notes(step)

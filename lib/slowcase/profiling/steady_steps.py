@@ -1,4 +1,9 @@
-"""Find a running script's steady steps, and watch a few of them."""
+"""Find a running script's steady steps, and watch a few of them.
+
+Each turn of a loop, or step of the optimizer, is timed from one `Tick` to the next. A few turns are also
+watched, which slows them, so their times are not used. A `Watch` takes two turns: one is traced, and a later
+one followed line by line. Later still, up to four turns are inspected, for what is inside their kernels.
+"""
 
 import math
 import os
@@ -21,8 +26,11 @@ from slowcase.racing.insides import Insides
 from slowcase.tracing.pace import LoaderClock, Pace
 from slowcase.tracing.watch import Watch
 
-FIRST_WATCHED, LATER = 2, 8  # then again after that many times as many steps, past a longer warm-up
-LAST_WATCHED, MOST_TIMED = 128, 2000
+# Turns 2, 16 and 128 are watched, so that one of them lies past the warm-up however long that is.
+FIRST_WATCHED, WATCHED_SPACING, LAST_WATCHED = 2, 8, 128
+MOST_TIMED = 2000  # turns of one loop
+MOST_FRESH_STARTS = 8  # of loops that have ended, as when a function is called to warm up and then to work
+FEW_STEPS = 4  # an optimizer that has made fewer gives way to one that makes twice as many in a row
 LONG_TURN_SECONDS = 2.0  # a loop round another, with turns this long, is over epochs
 FIRST_INSPECTED = 10  # of the turns, so that a short script keeps enough that nothing has slowed
 ENOUGH_SECONDS = 30.0  # of steady steps, after which the script may be stopped
@@ -41,7 +49,7 @@ class Tick:
     seconds: float
     waited_ns: int  # for DataLoaders' workers, so far
     guarded_ns: int  # that protecting the files has taken, so far
-    switches: int  # how often watching had begun or ended, so that a turn that it slowed is known
+    is_watched: bool  # whether the time since the last tick was slowed by watching
     event: Any  # on the GPU, since the host may run ahead
 
 
@@ -53,17 +61,18 @@ class Loop:
     began: float
     ticks: list[Tick] = field(default_factory=list)
     turns: int = 0
-    last: float = 0
+    last: float = 0  # when its latest turn began
+    watchings: int = 0  # how many had begun or ended, in any loop, by its latest tick
     next_watched: int = FIRST_WATCHED
     watches: list[Watch] = field(default_factory=list)  # those that saw work
-    to_follow: Watch | None = None
+    to_follow: Watch | None = None  # one that has traced a turn, and has yet to follow one
     insides: Insides | None = None  # once its kernels are being looked into
     has_ended: bool = False
     device: int | None = None  # the GPU that its work runs on
 
     def steady_turns(self) -> list[tuple[Tick, Tick]]:
         """Return the start and end of the later half of the turns that nothing watched."""
-        turns = [(a, b) for a, b in pairwise(self.ticks) if a.switches == b.switches and a.switches % 2 == 0]
+        turns = [(start, end) for start, end in pairwise(self.ticks) if not end.is_watched]
         return turns[len(turns) // 2 :]
 
     def pace(self) -> Pace:
@@ -116,23 +125,37 @@ class StepFinder(Listener):
         self._on_enough = on_enough
         self._guarded_ns = guarded_ns
         self._optimizer: object = None
-        self._switches = 0
+        self._switches = 0  # how often watching has begun or ended
+        self._steps_of_others = 0  # since that optimizer's last one
+        self._ended: list[Loop] = []  # that have started afresh since
         self._owner = os.getpid(), threading.main_thread().ident
         self._watching: tuple[Loop, Watch] | None = None
         self._stack = ExitStack()
         self._looks_inside = looks_inside
-        self._inspecting: tuple[Loop, Generator[None, None, None]] | None = None  # and its passes to come
+        self._inspecting: tuple[Loop, Generator[None, None, None]] | None = None  # and its runs to come
 
     def is_compiling(self) -> bool:
         return torch.compiler.is_compiling()
 
     def after_optimizer(self, optimizer: object, *_: object) -> None:
         """Count a step, if it is the first optimizer's. This is the hook that torch calls."""
-        if not self.is_compiling() and self._optimizer in (None, optimizer) and self._can_act():
-            if self._optimizer is None:
-                self.abandon()
-            self._optimizer = optimizer
-            self.tick(OPTIMIZER)
+        if self.is_compiling() or not self._can_act():
+            return
+        if self._optimizer not in (None, optimizer):
+            self._steps_of_others += 1
+            if self._optimizer_steps >= FEW_STEPS or self._steps_of_others < 2 * FEW_STEPS:
+                return
+            self.abandon()
+            self.loops.pop(OPTIMIZER, None)
+        self._optimizer = optimizer
+        self._steps_of_others = 0
+        if self._optimizer_steps == 1:  # from here on it outranks the loop that may be watched
+            self.abandon()
+        self.tick(OPTIMIZER)
+
+    @property
+    def _optimizer_steps(self) -> int:
+        return self.loops[OPTIMIZER].turns if OPTIMIZER in self.loops else 0
 
     def _can_act(self) -> bool:
         """Say whether this is the script's main thread, and no CUDA graph is being captured."""
@@ -142,8 +165,11 @@ class StepFinder(Listener):
 
     def tick(self, place: Place, is_last: bool = False) -> bool:
         loop = self.loops.get(place)
+        if loop and loop.has_ended and not is_last and self._may_start_afresh(place):
+            self._ended.append(self.loops.pop(place))
+            loop = None
         is_a_worker = os.getpid() != self._owner[0]
-        is_outranked = self._optimizer is not None and place != OPTIMIZER
+        is_outranked = self._optimizer_steps > 1 and place != OPTIMIZER
         if (loop and loop.has_ended) or is_outranked or is_a_worker or self.failure:
             return False
         if not self._can_act() or (is_last and not loop):
@@ -157,7 +183,13 @@ class StepFinder(Listener):
             self._on_enough()
         return True
 
+    def _may_start_afresh(self, place: Place) -> bool:
+        """Say whether a loop that has ended may be the steps after all. One inside another is not."""
+        others = (other for other in self.loops if other != place)
+        return len(self._ended) < MOST_FRESH_STARTS and not any(map(_is_running, others))
+
     def _begin_turn(self, place: Place, is_last: bool) -> None:
+        """Note that a turn begins. End what the last turn was watched by, or else begin what is due."""
         under_way = self._watching or self._inspecting
         watched = under_way[0].place if under_way else place
         if watched != place and not _is_running(watched):
@@ -191,6 +223,7 @@ class StepFinder(Listener):
         )
 
     def _note(self, loop: Loop) -> None:
+        """Add a tick for this moment."""
         if len(loop.ticks) >= MOST_TIMED:
             return
         if loop.device is None:
@@ -200,14 +233,17 @@ class StepFinder(Listener):
             event = torch.cuda.Event(enable_timing=True)
             event.record(torch.cuda.current_stream(loop.device))
         waited_ns, guarded_ns = self.loaders.waited_ns, self._guarded_ns()
-        loop.ticks.append(Tick(time.perf_counter(), waited_ns, guarded_ns, self._switches, event))
+        is_watched = bool(self._watching or self._inspecting) or loop.watchings != self._switches
+        loop.watchings = self._switches
+        loop.ticks.append(Tick(time.perf_counter(), waited_ns, guarded_ns, is_watched, event))
 
     def _begin(self, loop: Loop) -> None:
+        """Begin to trace this turn, or to follow it if a trace waits for that."""
         watch = loop.to_follow or Watch()
         if loop.to_follow:
             watching = watch.followed(sys._getframe())
         else:
-            loop.next_watched = LATER * loop.turns
+            loop.next_watched = WATCHED_SPACING * loop.turns
             watching = watch.timed()
         self._switches += 1
         self._watching = loop, watch
@@ -242,24 +278,28 @@ class StepFinder(Listener):
         with devices.made_current(loop.device):
             loop.insides = Insides(step, looking_inside.suspects(step))
         self._switches += 1
-        self._inspecting = loop, loop.insides.passes()
+        self._inspecting = loop, loop.insides.runs()
         self._go_on_inspecting(is_last=False)
 
     def _go_on_inspecting(self, is_last: bool) -> None:
-        """End the pass that the last turn ran under, and begin the next if there is one."""
+        """End the inspection of the last turn, and begin that of this one if more are needed."""
         assert self._inspecting
-        loop, passes = self._inspecting
-        has_ended = next(passes, True)  # a pass yields None
+        loop, runs = self._inspecting
+        has_ended = next(runs, True)  # it yields None for each run that it needs
         if has_ended or is_last:
-            self.abandon()
+            self._stop_inspecting()
             self._note(loop)
+
+    def _stop_inspecting(self) -> None:
+        if self._inspecting:
+            _, runs = self._inspecting
+            self._inspecting = None
+            self._switches += 1
+            runs.close()
 
     def abandon(self) -> None:
         """Drop the turn that is being watched, since it will not end or is too long to trace."""
-        if self._inspecting:
-            self._inspecting[1].close()
-            self._inspecting = None
-            self._switches += 1
+        self._stop_inspecting()
         if self._watching:
             self._watching[0].to_follow = None
             self._watching = None
@@ -269,5 +309,7 @@ class StepFinder(Listener):
     def steady(self) -> Loop | None:
         """Return the optimizer's steps, or else the loop that ran longest. None if none was watched."""
         tracer.synchronize()
-        usable = [loop for loop in self.loops.values() if loop.watches and loop.steady_turns()]
+        usable = [
+            loop for loop in (*self._ended, *self.loops.values()) if loop.watches and loop.steady_turns()
+        ]
         return max(usable, key=lambda loop: (loop.place == OPTIMIZER, loop.last - loop.began), default=None)

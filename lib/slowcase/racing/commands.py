@@ -112,5 +112,5 @@ class Command:
                 raise UsageError(f"under inspection the command {error.how}") from None
             yield
 
-        for _ in inspection.passes(kernels, arch, inspected):
+        for _ in inspection.runs(kernels, arch, inspected):
             pass  # the command has run already

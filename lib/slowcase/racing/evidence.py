@@ -61,7 +61,7 @@ def _watched(stage: Stage, player: Player, clock: timing.Clock, wall_ns: float, 
         step = Step(card.name, bool(card.arch), wall_ns / 1e3, 0, notes=[f"It could not be traced: {error}."])
     if card.arch:
         seen = insides.Insides(step, step.kernels[:MOST_PAIRS])
-        for _ in seen.passes(stage.reset):
+        for _ in seen.runs(stage.reset):
             call()
         seen.add_to(step)
     return replace(step, timeline=[], totals=[])  # which no explanation shows

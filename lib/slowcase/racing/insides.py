@@ -77,7 +77,7 @@ class Insides:
         self._operands = Operands()
         self._compiler = ""
 
-    def passes(self, reset: Callable[[], object] = lambda: None) -> Generator[None, None, None]:
+    def runs(self, reset: Callable[[], object] = lambda: None) -> Generator[None, None, None]:
         """Yield each time that the caller is to run the step once, which is up to four times."""
         arch, finder = str(self._machine.arch), KernelFinder()
         reset()
@@ -91,12 +91,12 @@ class Insides:
                 yield
             self._operands.duplicates = counter.worst
         rebuilds = partial(finder.rebuilds, arch=arch)
-        yield from inspection.passes(self._kernels, arch, partial(_inspected, self._device, reset), rebuilds)
+        yield from inspection.runs(self._kernels, arch, partial(_inspected, self._device, reset), rebuilds)
         for kernel in self._kernels:
             kernel.code = kernel.code or finder.code(kernel.name, kernel.registers, arch)
 
     def add_to(self, step: Step) -> None:
-        """Put what the passes have seen into this step, which may be of another of the program's calls."""
+        """Put what the runs have seen into this step, which may be of another of the program's calls."""
         step.limits, step.peak_gbs, step.operands = self._limits, self._machine.peak_gbs, self._operands
         inspected = {_launch_of(kernel): kernel for kernel in self._kernels}
         step.kernels = [

@@ -139,7 +139,7 @@ def _collect(orders: Sequence[Order], folder: Path) -> None:
             order.kernel.unmeasured = "it did not run again in the same shape"
 
 
-def passes(
+def runs(
     kernels: Sequence[Kernel], arch: str, inspected: Inspected, rebuilds: Rebuilds = lambda *_: ()
 ) -> Iterator[None]:
     """Fill in the kernels' code and counts, or why they have none. Yields each time the program is to run."""

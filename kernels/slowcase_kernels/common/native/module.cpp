@@ -11,8 +11,10 @@
 #include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
 
+// clang-format off
 #define DISPATCH_HEADER(name) \
-    C10_STRINGIZE(ATen / ops / C10_CONCATENATE(C10_CONCATENATE(name##_, BACKEND), _dispatch).h)
+    C10_STRINGIZE(ATen/ops/C10_CONCATENATE(C10_CONCATENATE(name##_, BACKEND), _dispatch).h)
+// clang-format on
 #include DISPATCH_HEADER(add)
 #include DISPATCH_HEADER(addmm)
 #include DISPATCH_HEADER(cat)

@@ -97,13 +97,11 @@ def duplicates(pair: Pair) -> Iterator[Finding]:
     text = f"runs {ours.operator}, where {ours.most:,} of {ours.indices:,} indices are the same"
     if _has_atomics(pair.kernel):
         remedy = "Sum the duplicates first, by a reduction over sorted segments or by a matmul."
-        yield Finding(
-            kinds.CONTENDED_ATOMICS, f"{text}, so that its atomics are contended.", lost, "", remedy
-        )
+        yield Finding(kinds.CONTENDED_ATOMICS, f"{text}, so that its atomics are contended.", lost, remedy)
     else:
         remedy = "Add with atomics, as index_add_ does, or sum the duplicates first."
         text += ", and adds those duplicates one by one."
-        yield Finding(kinds.SERIALIZED_DUPLICATES, text, lost, "", remedy)
+        yield Finding(kinds.SERIALIZED_DUPLICATES, text, lost, remedy)
 
 
 def _single_loads(kernel: Kernel | None) -> int:
@@ -122,7 +120,7 @@ def rearranged_operands(pair: Pair) -> Iterator[Finding]:
         remedy = (
             "Pad the rows to a multiple of 16 elements, or tell the compiler what their stride divides by."
         )
-        yield Finding(kinds.LOST_ALIGNMENT, text + _against(pair, their_single), pair.us, where, remedy)
+        yield Finding(kinds.LOST_ALIGNMENT, text + _against(pair, their_single), pair.us, remedy, where=where)
     else:
         moves, their_moves = (
             _costly(kernel, "rearranging").instructions for kernel in (pair.kernel, pair.rival)
@@ -134,7 +132,9 @@ def rearranged_operands(pair: Pair) -> Iterator[Finding]:
         remedy = (
             "Store the operands as the tensor cores read them: for 8-bit types and TF32, with K contiguous."
         )
-        yield Finding(kinds.REARRANGED_OPERANDS, text + _against(pair, their_moves), pair.us, where, remedy)
+        yield Finding(
+            kinds.REARRANGED_OPERANDS, text + _against(pair, their_moves), pair.us, remedy, where=where
+        )
 
 
 @of_each_kernel
@@ -144,7 +144,7 @@ def swap_loop(pair: Pair) -> Iterator[Finding]:
     if ours > theirs:
         text = f"has {counted(ours, 'compare-and-swap loop')}, in which threads that share an address retry"
         remedy = "Use an atomic that the GPU has for this type, or add up before the atomic."
-        yield Finding(kinds.COMPARE_AND_SWAP, text + _against(pair, theirs), pair.us, "", remedy)
+        yield Finding(kinds.COMPARE_AND_SWAP, text + _against(pair, theirs), pair.us, remedy)
 
 
 @of_each_kernel
@@ -155,7 +155,7 @@ def spills(pair: Pair) -> Iterator[Finding]:
         text = f"keeps {ours:,} bytes a thread in local memory, from spilled registers or an indexed array"
         remedy = "Index arrays by constants, and allow more registers or take smaller tiles."
         where = pair.kernel.lines.get("local", "")
-        yield Finding(kinds.SPILLS, text + _against(pair, theirs), pair.us, where, remedy)
+        yield Finding(kinds.SPILLS, text + _against(pair, theirs), pair.us, remedy, where=where)
 
 
 def _uses_tensor_cores(kernel: Kernel) -> bool | None:
@@ -174,7 +174,7 @@ def no_tensor_cores(pair: Pair) -> Iterator[Finding]:
         ours, theirs = ("its code" if kernel.code else "its name" for kernel in (pair.kernel, pair.rival))
         text = f"leaves the tensor cores unused, by {ours}; {pair.rival_name}'s uses them, by {theirs}."
         remedy = "Multiply in a type that they take, such as bf16 or TF32, with matrix instructions."
-        yield Finding(kinds.TENSOR_CORES_UNUSED, text, pair.us, "", remedy)
+        yield Finding(kinds.TENSOR_CORES_UNUSED, text, pair.us, remedy)
 
 
 def _names_fp64(kernel: Kernel | None) -> bool:
@@ -190,9 +190,9 @@ def fp64(pair: Pair) -> Iterator[Finding]:
     ours, theirs = (_costly(kernel, "fp64").instructions for kernel in (pair.kernel, pair.rival))
     if _stands_out(pair, "fp64"):
         text = f"has {counted(ours, 'fp64 instruction')} in its code{_against(pair, theirs)}"
-        yield Finding(kinds.FP64, text, pair.us, pair.kernel.lines.get("fp64", ""), remedy)
+        yield Finding(kinds.FP64, text, pair.us, remedy, where=pair.kernel.lines.get("fp64", ""))
     elif _names_fp64(pair.kernel) and not (_names_fp64(pair.rival) or theirs):
-        yield Finding(kinds.FP64, "works on fp64, by its name.", pair.us, "", remedy)
+        yield Finding(kinds.FP64, "works on fp64, by its name.", pair.us, remedy)
 
 
 @of_each_kernel
@@ -202,7 +202,9 @@ def integer_division(pair: Pair) -> Iterator[Finding]:
         ours, theirs = (_costly(kernel, "division").instructions for kernel in (pair.kernel, pair.rival))
         text = f"has {counted(ours, 'integer division')} by a variable in its code{_against(pair, theirs)}"
         remedy = "Make the divisor a constant, or the data contiguous; index in 32 bits."
-        yield Finding(kinds.INTEGER_DIVISION, text, pair.us, pair.kernel.lines.get("division", ""), remedy)
+        yield Finding(
+            kinds.INTEGER_DIVISION, text, pair.us, remedy, where=pair.kernel.lines.get("division", "")
+        )
 
 
 def _writes_only_by_atomics(kernel: Kernel | None) -> bool:
@@ -220,7 +222,7 @@ def only_atomics(pair: Pair) -> Iterator[Finding]:
     if _writes_only_by_atomics(pair.kernel) and not _writes_only_by_atomics(pair.rival):
         text = "writes its results by global atomics alone, which take turns where they share an address."
         remedy = "Add up within the block first, and then add once."
-        yield Finding(kinds.CONTENDED_ATOMICS, text, pair.us, "", remedy)
+        yield Finding(kinds.CONTENDED_ATOMICS, text, pair.us, remedy)
 
 
 @of_each_kernel
@@ -239,7 +241,7 @@ def unpadded_rows(pair: Pair) -> Iterator[Finding]:
             f"{kernel.shared_bytes:,} B of shared memory where {pair.rival_name}'s, with the same loads and "
             f"blocks, has {rival.shared_bytes:,}."
         )
-        yield Finding(kinds.BANK_CONFLICTS, text, pair.us, "", PAD_THE_ROWS)
+        yield Finding(kinds.BANK_CONFLICTS, text, pair.us, PAD_THE_ROWS)
 
 
 def _widest_load(kernel: Kernel | None) -> int:
@@ -262,4 +264,4 @@ def narrow_loads(pair: Pair) -> Iterator[Finding]:
         text = f"loads at most {counted(ours, 'byte')} at a time, so little is in flight"
         text += f"; {pair.rival_name}'s loads {theirs}." if theirs else "."
         remedy = "Load 16 bytes at a time, and issue several loads before the first is used."
-        yield Finding(kinds.NARROW_LOADS, text, pair.us, "", remedy)
+        yield Finding(kinds.NARROW_LOADS, text, pair.us, remedy)

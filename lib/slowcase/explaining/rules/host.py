@@ -48,7 +48,7 @@ def launch_bound(step: Step) -> Iterator[Finding]:
         lost = idle + sum(operation.us for operation in tiny)
         text = f"Calling {counted(step.launches, 'operator')} costs {duration(lost)} beyond their work."
         remedy = "Give each operator more work, or fuse them with torch.compile."
-        yield Finding(kinds.LAUNCH_BOUND, text, lost - ONE_LAUNCH_US, where, remedy, tiny)
+        yield Finding(kinds.LAUNCH_BOUND, text, lost - ONE_LAUNCH_US, remedy, where=where, operations=tiny)
     elif step.launches >= MANY_LAUNCHES or (step.launches and idle > MOSTLY_IDLE * step.wall_us):
         text = (
             f"The step is bound by its launches: {_idles(step, idle)} while the host queues "
@@ -57,7 +57,7 @@ def launch_bound(step: Step) -> Iterator[Finding]:
         if step.host_is_traced:
             text += " The profiler slowed the host, so this is an upper bound."
         remedy = "Replay the step as a CUDA graph, fuse it with torch.compile, or use a larger batch."
-        yield Finding(kinds.LAUNCH_BOUND, text, idle - ONE_LAUNCH_US, where, remedy)
+        yield Finding(kinds.LAUNCH_BOUND, text, idle - ONE_LAUNCH_US, remedy, where=where)
 
 
 @of_each_side
@@ -67,7 +67,7 @@ def synchronization(step: Step) -> Iterator[Finding]:
         lost = step.idle_us(reasons.SYNCHRONIZATION)
         text = f"The host waits for the GPU {_calls(stalls)}, and {_idles(step, lost)} as it catches up."
         remedy = "Keep the values on the GPU, and read them once, after the step."
-        yield Finding(kinds.SYNCHRONIZATION, text, lost, stalls[0].where, remedy)
+        yield Finding(kinds.SYNCHRONIZATION, text, lost, remedy, where=stalls[0].where)
 
 
 @of_each_side
@@ -80,7 +80,7 @@ def host_code(step: Step) -> Iterator[Finding]:
         if stalls[0].what == reasons.WORKERS:
             text = f"A DataLoader's workers cannot keep up, and {_idles(step, lost)}."
             remedy = "Give it more workers, up to the free cores, or make its items cheaper to load."
-        yield Finding(kinds.HOST_CODE, text, lost, stalls[0].where, remedy)
+        yield Finding(kinds.HOST_CODE, text, lost, remedy, where=stalls[0].where)
 
 
 @of_each_side
@@ -95,7 +95,7 @@ def compiling(step: Step) -> Iterator[Finding]:
                 f"A kernel is compiled or loaded by {stalls[0].what} on every call, and {_idles(step, lost)}."
             )
             remedy = "Pass the values that change as arguments, and not as constants of the kernel."
-        yield Finding(kinds.COMPILING, text, lost, stalls[0].where, remedy)
+        yield Finding(kinds.COMPILING, text, lost, remedy, where=stalls[0].where)
 
 
 @of_each_side
@@ -105,7 +105,7 @@ def allocator_churn(step: Step) -> Iterator[Finding]:
         lost = step.idle_us(reasons.ALLOCATING)
         text = f"Memory is taken from the driver or given back {_calls(stalls)}, and {_idles(step, lost)}."
         remedy = "Drop empty_cache(), reuse buffers, or set PYTORCH_ALLOC_CONF=expandable_segments:True."
-        yield Finding(kinds.ALLOCATOR_CHURN, text, lost, stalls[0].where, remedy)
+        yield Finding(kinds.ALLOCATOR_CHURN, text, lost, remedy, where=stalls[0].where)
 
 
 @of_each_side
@@ -127,7 +127,7 @@ def pageable_copies(step: Step) -> Iterator[Finding]:
         kinds.PAGEABLE_COPIES,
         text,
         time - pinned + step.idle_us(reasons.UPLOAD),
-        copies[0].where,
         remedy,
-        copies,
+        where=copies[0].where,
+        operations=copies,
     )

@@ -210,4 +210,4 @@ def symptoms(pair: Pair) -> Iterator[Finding]:
         by_count = symptom.cycles(counts, pair.limits)
         where = pair.kernel.lines.get(max(by_count, key=by_count.__getitem__), "")
         wasted = _wasted_us(symptom, pair.kernel, pair.limits) - _wasted_us(symptom, pair.rival, pair.limits)
-        yield Finding(symptom.kind, f"{text}.", wasted, where, symptom.remedy)
+        yield Finding(symptom.kind, f"{text}.", wasted, symptom.remedy, where=where)

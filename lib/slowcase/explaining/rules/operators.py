@@ -80,7 +80,7 @@ def unfused_attention(step: Step) -> Iterator[Finding]:
             "Call scaled_dot_product_attention, with a type, mask and head size that a fused back end takes."
         )
         gain = _time(blamed) - min(fused, _time(matmuls))
-        yield Finding(kinds.UNFUSED_ATTENTION, text, gain, place(blamed[0]), remedy, blamed)
+        yield Finding(kinds.UNFUSED_ATTENTION, text, gain, remedy, where=place(blamed[0]), operations=blamed)
 
 
 def _converting_us(operation: Operation) -> float:
@@ -101,7 +101,7 @@ def layout_conversions(step: Step) -> Iterator[Finding]:
         remedy = "Keep the data in the order that its next operator wants, so that no copy is needed."
         if "conv" in blamed[0].name:
             remedy = "Keep the model and its inputs in torch.channels_last."
-        yield Finding(kinds.LAYOUT_CONVERSIONS, text, time, place(blamed[0]), remedy, blamed)
+        yield Finding(kinds.LAYOUT_CONVERSIONS, text, time, remedy, where=place(blamed[0]), operations=blamed)
 
 
 def _odd_size(operation: Operation) -> int | None:
@@ -135,7 +135,9 @@ def lost_alignment(step: Step) -> Iterator[Finding]:
             f"at {_share(step, blamed):.0%} of the ceiling."
         )
         remedy = f"Pad {size} to {math.ceil(size / multiple) * multiple}."
-        yield Finding(kinds.LOST_ALIGNMENT, text, _gain(step, blamed), place(blamed[0]), remedy, blamed)
+        yield Finding(
+            kinds.LOST_ALIGNMENT, text, _gain(step, blamed), remedy, where=place(blamed[0]), operations=blamed
+        )
 
 
 @of_each_side
@@ -154,7 +156,12 @@ def tensor_cores_unused(step: Step) -> Iterator[Finding]:
         )
         remedy = 'If less precision will do, use torch.set_float32_matmul_precision("high"), or autocast.'
         yield Finding(
-            kinds.TENSOR_CORES_UNUSED, text, _gain(step, blamed, "tf32"), place(blamed[0]), remedy, blamed
+            kinds.TENSOR_CORES_UNUSED,
+            text,
+            _gain(step, blamed, "tf32"),
+            remedy,
+            where=place(blamed[0]),
+            operations=blamed,
         )
 
 
@@ -174,7 +181,12 @@ def memory_bound_chains(step: Step) -> Iterator[Finding]:
         )
         remedy = "Fuse each chain into one kernel, as torch.compile does."
         yield Finding(
-            kinds.MEMORY_BOUND_CHAINS, text, sum(gains.values()), place(blamed[0]), remedy, tuple(blamed)
+            kinds.MEMORY_BOUND_CHAINS,
+            text,
+            sum(gains.values()),
+            remedy,
+            where=place(blamed[0]),
+            operations=tuple(blamed),
         )
 
 
@@ -210,7 +222,14 @@ def strided_operands(step: Step) -> Iterator[Finding]:
             f"it and its like take {duration(_time(blamed))}, at {_share(step, blamed):.0%} of the ceiling."
         )
         remedy = "Keep the operands dense, and in one order."
-        yield Finding(kinds.UNCOALESCED_ACCESS, text, _gain(step, blamed), place(blamed[0]), remedy, blamed)
+        yield Finding(
+            kinds.UNCOALESCED_ACCESS,
+            text,
+            _gain(step, blamed),
+            remedy,
+            where=place(blamed[0]),
+            operations=blamed,
+        )
 
 
 def far_from_the_ceiling(step: Step, rival: Step | None) -> Iterator[Finding]:
@@ -231,7 +250,7 @@ def far_from_the_ceiling(step: Step, rival: Step | None) -> Iterator[Finding]:
             kinds.FAR_FROM_ITS_CEILING,
             about(step, text),
             _gain(step, blamed),
-            place(blamed[0]),
             remedy,
-            tuple(blamed),
+            where=place(blamed[0]),
+            operations=tuple(blamed),
         )

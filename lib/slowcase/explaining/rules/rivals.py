@@ -7,12 +7,13 @@ from slowcase.explaining import kinds
 from slowcase.explaining.finding import Finding, amount, duration
 from slowcase.explaining.pairs import lost_us
 from slowcase.model.kernels import Kernel
-from slowcase.model.step import Operation, Step
+from slowcase.model.step import TRANSFER, Operation, Step
 from slowcase.tracing import work
+from slowcase.tracing.host import LARGE_COPY
 
 SHORT_KERNEL_US = 6  # the time of shorter launches is the host's, and not that of passes over memory
-CLEARLY_LESS = 1.5  # a ratio of two times
-COARSER = 30  # times the other's error, or its type's rounding
+LEAST_TIME_RATIO = 1.5  # beside a rival that also has operands on the host
+LEAST_ERROR_RATIO = 30  # of the rival's error to ours, or to our type's rounding
 MOST_NAMED, NAME_LENGTH = 3, 40  # of the kernels that copy
 
 
@@ -24,11 +25,11 @@ def on_the_host(step: Step, rival: Step | None) -> Iterator[Finding]:
     if rival and not rival.operands.placement:
         text += f"; {rival.name} has none there"
     elif rival:
-        if rival.kernel_us + rival.copy_us >= step.kernel_us / CLEARLY_LESS:
+        if rival.kernel_us + rival.copy_us >= step.kernel_us / LEAST_TIME_RATIO:
             return
         text += f"; {rival.name} moves it only once or so"
     remedy = "Copy them to the GPU's own memory first."
-    yield Finding(kinds.OPERANDS_ON_THE_HOST, f"{text}.", lost_us(step, rival), "", remedy)
+    yield Finding(kinds.OPERANDS_ON_THE_HOST, f"{text}.", lost_us(step, rival), remedy)
 
 
 def unequal_precision(step: Step, rival: Step | None) -> Iterator[Finding]:
@@ -36,19 +37,17 @@ def unequal_precision(step: Step, rival: Step | None) -> Iterator[Finding]:
     if not (rival and rival.accuracy and step.accuracy and step.accuracy.epsilon):
         return
     error, epsilon, their_error = step.accuracy.error, step.accuracy.epsilon, rival.accuracy.error
-    if rival.accuracy.rounding is None:
-        allowed = COARSER * max(error, epsilon)
+    if rival.accuracy.has_reference:
+        allowed = LEAST_ERROR_RATIO * max(error, epsilon)
         errors = f"its error is {their_error:.1e} of the answer, against {error:.1e}"
         text = f"{rival.name} is less precise, as {errors}"
         remedy = "Race them at one precision."
     else:
-        allowed = max(rival.accuracy.rounding, COARSER * epsilon)
+        allowed = max(rival.accuracy.rounding or 0, LEAST_ERROR_RATIO * epsilon)
         text = f"the answers differ by {their_error:.1e}, which is beyond rounding"
         remedy = "Pass reference= to see which is less precise."
     if their_error > allowed:
-        yield Finding(
-            kinds.UNEQUAL_PRECISION, f"The race is unequal: {text}.", lost_us(step, rival), "", remedy
-        )
+        yield Finding(kinds.UNEQUAL_PRECISION, f"The race is unequal: {text}.", lost_us(step, rival), remedy)
 
 
 def served_by_the_cache(step: Step, rival: Step | None) -> Iterator[Finding]:
@@ -64,13 +63,15 @@ def served_by_the_cache(step: Step, rival: Step | None) -> Iterator[Finding]:
         remedy = (
             "Race with a cold cache." if rival.raced.cache == "warm" else "Or else the bytes are overcounted."
         )
-        yield Finding(kinds.CACHE, text, lost_us(step, rival), "", remedy)
+        yield Finding(kinds.CACHE, text, lost_us(step, rival), remedy)
 
 
 def _copying_kernels(step: Step) -> list[Kernel]:
     """Return the kernels that are named as copies. If such a kernel is the only one, copying is the job."""
-    if len(step.kernels) < 2:
-        return []
+    return _named_as_copies(step) if len(step.kernels) > 1 else []
+
+
+def _named_as_copies(step: Step) -> list[Kernel]:
     return [kernel for kernel in step.kernels if re.search(r"copy|transpose", kernel.name, re.IGNORECASE)]
 
 
@@ -79,12 +80,17 @@ def copying_us(step: Step) -> float:
     return step.copy_us + sum(kernel.us for kernel in _copying_kernels(step))
 
 
-def _copied(step: Step | None) -> tuple[int, int]:
-    """Return the bytes of the step's copies, and the launches of its kernels that copy."""
-    if not step:
-        return 0, 0
-    launches = sum(kernel.count for kernel in _copying_kernels(step))
-    return sum(copies.bytes for copies in step.copies.values()), launches
+def _copies_more(step: Step, rival: Step | None) -> bool:
+    """Say whether the step copies more bytes than its rival, or launches more kernels that copy."""
+    their_bytes = sum(copies.bytes for copies in rival.copies.values()) if rival else 0
+    if sum(copies.bytes for copies in step.copies.values()) > their_bytes:
+        return True
+    ours = _copying_kernels(step)
+    # The rival's only kernel is its job, unless the step runs the same one.
+    theirs = _named_as_copies(rival) if rival else []
+    if rival and len(rival.kernels) == 1:
+        theirs = [kernel for kernel in theirs if any(kernel.name == own.name for own in ours)]
+    return sum(kernel.count for kernel in ours) > sum(kernel.count for kernel in theirs)
 
 
 def _only_copies(operation: Operation, kernels: Collection[str]) -> bool:
@@ -92,26 +98,30 @@ def _only_copies(operation: Operation, kernels: Collection[str]) -> bool:
     types = {tensor.dtype for tensor in work.tensors(operation.arguments)}
     if not operation.kernels or len(types) > 1 or operation.name == "aten::cat":
         return False
+    if operation.family == TRANSFER and operation.bytes < LARGE_COPY * operation.calls:
+        return False  # it reads or sets a few values, and costs a wait rather than a copy
     return all(name in kernels or name.startswith("Memcpy") for name in operation.kernels)
 
 
 def hidden_copy(step: Step, rival: Step | None) -> Iterator[Finding]:
     """Find copies that the rival does without. The same copies, made more slowly, do not count."""
-    if all(ours <= theirs for ours, theirs in zip(_copied(step), _copied(rival), strict=True)):
+    if not _copies_more(step, rival):
         return
     names = [kernel.name for kernel in _copying_kernels(step)]
     operations = tuple(operation for operation in step.operations if _only_copies(operation, names))
     us = copying_us(step)
     if not rival and step.operations:  # then only the operators can tell which of those kernels is needless
         us = sum(operation.us for operation in operations)
-        names = [name for name in dict.fromkeys(names) if any(name in one.kernels for one in operations)]
+        names = [name for name in dict.fromkeys(names) if any(name in copy.kernels for copy in operations)]
     ways = [f"{amount(copies.bytes)} {way}" for way, copies in step.copies.items()]
     ways += [f"the kernel {name[:NAME_LENGTH]}" for name in names[:MOST_NAMED]]
     text = f"{step.name if step.raced else 'The step'} spends {duration(us)} on copies ({', '.join(ways)})"
     text += f", and {rival.name} {duration(copying_us(rival))}." if rival else "."
     lost = us - step.overlapped_copy_us - (copying_us(rival) if rival else 0)
     where = operations[0].where if operations else ""
-    yield Finding(kinds.COPY, text, lost, where, "Work on the data where it lies.", operations)
+    yield Finding(
+        kinds.COPY, text, lost, "Work on the data where it lies.", where=where, operations=operations
+    )
 
 
 def more_passes(step: Step, rival: Step | None) -> Iterator[Finding]:
@@ -126,6 +136,4 @@ def more_passes(step: Step, rival: Step | None) -> Iterator[Finding]:
         left = max(0, left - kernel.count)
     text = f"{step.name} makes {step.kernel_launches:,} passes"
     text += f" where {rival.name} makes {rival.kernel_launches:,}."
-    yield Finding(
-        kinds.MORE_PASSES, text, step.kernel_us - needed_us, "", "Fuse them, as torch.compile does."
-    )
+    yield Finding(kinds.MORE_PASSES, text, step.kernel_us - needed_us, "Fuse them, as torch.compile does.")

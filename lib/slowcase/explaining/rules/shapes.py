@@ -80,11 +80,11 @@ def idle_sms(pair: Pair) -> Iterator[Finding]:
     lost = kernel.us * (1 - fill / their_fill)
     if waves == 1:
         text = f"launches {counted(kernel.blocks, 'block')} on {at_once} SMs, {used}"
-        yield Finding(kinds.TOO_FEW_BLOCKS, text, lost, "", "Cut the work into more blocks.")
+        yield Finding(kinds.TOO_FEW_BLOCKS, text, lost, "Cut the work into more blocks.")
     else:
         last = kernel.blocks - (waves - 1) * at_once
         text = f"has {last} of {at_once} blocks in the last of {waves} waves, {used}"
-        yield Finding(kinds.LAST_WAVE, text, lost, "", "Choose a tile whose blocks fill whole waves.")
+        yield Finding(kinds.LAST_WAVE, text, lost, "Choose a tile whose blocks fill whole waves.")
 
 
 def _achieved_occupancy(kernel: Kernel, limits: Limits) -> float:
@@ -112,4 +112,4 @@ def low_occupancy(pair: Pair) -> Iterator[Finding]:
         _, resource = _blocks_on_an_sm(kernel, pair.limits)
         text += f": it is held to {ours:.0%} by {resource}."
         remedy = "Take less shared memory and fewer registers a block, or blocks of 128 threads or more."
-    yield Finding(kinds.LOW_OCCUPANCY, text, kernel.us * (1 - ours / theirs), "", remedy)
+    yield Finding(kinds.LOW_OCCUPANCY, text, kernel.us * (1 - ours / theirs), remedy)

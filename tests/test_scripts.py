@@ -244,6 +244,7 @@ torch.optim.SGD(model.parameters(), 0.1).step()
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for _ in range(24):
     time.sleep(0.02)
+    model(torch.ones(8)).sum().backward()
     optimizer.step()
 """
 

@@ -39,7 +39,7 @@ def test_bank_conflicts_are_named_in_a_function_and_in_a_script(pitch, as_a_scri
     (script := tmp_path / "turning.py").write_text(TRANSPOSE.replace("PITCH", str(pitch)))
     profile = sc.profile(script if as_a_script else runpy.run_path(script)["step"])
     conflicts = [finding.where for finding in profile.findings if finding.kind == "bank conflicts"]
-    assert conflicts == (["source:6"] if pitch == 32 else []), profile
+    assert conflicts == (["source:6"] if pitch == 32 else []), repr(profile)
 
 
 def test_duplicate_indices_are_named():

@@ -23,6 +23,7 @@ Inspected = Callable[
 Rebuilds = Callable[[str, bytes], Iterable[bytes]]
 CLOSED = "it is NVIDIA's closed code"
 NOT_LAUNCHED = "its launch was not seen, as in a CUDA graph"
+OTHER_CODE = "its source gives other machine code when it is built again"
 NO_PTX = "it comes with no PTX, which nvcc's -lineinfo keeps"
 
 
@@ -56,17 +57,24 @@ def summary(code: Disassembly) -> Code:
 
 
 def _with_line_information(launch: Launch, code: Disassembly, rebuilds: Rebuilds) -> Path | None:
-    """Return the binary that ran if it has line information, or else one of the very same instructions."""
+    """Return the binary that ran if it has line information, or else one of the very same instructions.
+
+    Returns None if its source is unknown, and raises a ValueError if no rebuild of that matches.
+    """
     assert launch.binary
     binary = launch.binary.read_bytes()
     if binaries.embedded_ptx(binary):
         return launch.binary
+    was_rebuilt = False
     for cubin in rebuilds(launch.symbol, binary):
         path = launch.binary.with_suffix(".rebuilt")
         path.write_bytes(cubin)
         with suppress(UsageError):
             if nvidia.read_file(path, launch.symbol)["instructions"] == code["instructions"]:
                 return path
+            was_rebuilt = True
+    if was_rebuilt:
+        raise ValueError(OTHER_CODE)
     return None
 
 

@@ -16,10 +16,11 @@ import torch
 
 from slowcase.casebook.fingerprints import GENERATED
 from slowcase.gpu import torch_internals
-from slowcase.model.trace import Operator, Trace
+from slowcase.model.trace import Frame, Operator, Trace
 from slowcase.tracing.nesting import Nesting
 from slowcase.tracing.places import COMPILERS, COMPILING_FUNCTIONS, Place, Places
 
+FETCHING = "enumerate(DataLoader)"  # whose length differs most from one call to the next
 MARK = "slowcase place "
 MAX_MARKS_A_LINE = 5000  # a loop of plain Python could leave millions
 OURS = str(Path(__file__).parents[1])
@@ -138,25 +139,28 @@ class Follower:
                 frame.f_trace = None
 
 
-def _landmarks(operators: list[Operator]) -> dict[tuple[str, int], Operator]:
-    """Return torch's outermost operators, each known by its name and how many of that name came before."""
-    nesting = Nesting(operators)
+def _landmarks(trace: Trace) -> dict[tuple[str, int], Operator | Frame]:
+    """Return the outermost operators and the DataLoaders' fetches, by name and number."""
+    nesting = Nesting(trace.operators)
+    spans: list[Operator | Frame] = [span for span in trace.ranges if span.name.startswith(FETCHING)]
+    for index, operator in enumerate(trace.operators):
+        if not operator.name.startswith("slowcase ") and nesting.outermost(index) == index:
+            spans.append(operator)
     seen = Counter[str]()
     landmarks = {}
-    for index, operator in enumerate(operators):
-        if not operator.name.startswith("slowcase ") and nesting.outermost(index) == index:
-            seen[operator.name] += 1
-            landmarks[operator.name, seen[operator.name]] = operator
+    for span in spans:
+        seen[span.name] += 1
+        landmarks[span.name, seen[span.name]] = span
     return landmarks
 
 
 def _anchors(timed: Trace, followed: Trace) -> list[tuple[int, int]]:
     """Return the moments that both calls have, in order, each as its time in `followed` and in `timed`."""
-    in_timed = _landmarks(timed.operators)
+    in_timed = _landmarks(timed)
     edges = []
-    for key, operator in _landmarks(followed.operators).items():
+    for key, span in _landmarks(followed).items():
         if key in in_timed:
-            edges += [(operator.start, in_timed[key].start), (operator.end, in_timed[key].end)]
+            edges += [(span.start, in_timed[key].start), (span.end, in_timed[key].end)]
     anchors = [(followed.operators[0].start, timed.operators[0].start)] if followed.operators else []
     for followed_time, timed_time in sorted(edges):
         if timed_time >= anchors[-1][1]:

@@ -105,3 +105,10 @@ def test_a_damaged_profile_is_refused_by_the_name_of_its_field(old, new, message
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(UsageError, match=message):
         sc.profile(path)
+
+
+def test_files_whose_keys_a_tool_has_sorted_read_the_same(tmp_path):
+    for name, open_it in (("race", sc.read), ("train-profile", sc.profile)):
+        original, path = DATA / f"format_2/{name}.json", tmp_path / f"{name}.json"
+        path.write_text(json.dumps(json.loads(recording.read(original).to_text()), sort_keys=True, indent=2))
+        assert sorted(repr(open_it(path)).split()) == sorted(repr(open_it(original)).split())

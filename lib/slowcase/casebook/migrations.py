@@ -36,7 +36,7 @@ NOT_HELD_NOTE = "it synchronizes or uses a stream that does not wait, so gaps be
 
 
 def _from_format_1(data: Json) -> Json:
-    """Its hashes of the code cannot be checked any more, so it gets no `code`, and is stale."""
+    """Return it in format 2. Its hashes cannot be checked any more, so it gets no `code`, and is stale."""
     for race in data["races"]:
         for case in race["cases"]:
             for entry in case["entries"].values():

@@ -164,6 +164,7 @@ class StepFinder(Listener):
         return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
     def tick(self, place: Place, is_last: bool = False) -> bool:
+        """Take note that a turn begins or the loop has ended, and say whether to go on reporting it."""
         loop = self.loops.get(place)
         if loop and loop.has_ended and not is_last and self._may_start_afresh(place):
             self._ended.append(self.loops.pop(place))

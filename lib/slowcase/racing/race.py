@@ -27,12 +27,13 @@ from slowcase.racing.sustained import SustainedSampler
 from slowcase.results.result import Result
 
 FIRST_WARM_UP = 0.25  # seconds; clocks can sit on a low plateau for 150 ms
-MATMUL_HEADROOM = 1.25  # the measured product is itself short of the hardware's limit
+MATMUL_HEADROOM = 1.25  # the measured matmul is itself short of the hardware's limit
 CHOICES = {"cache": ("cold", "warm"), "timer": ("trace", "events"), "load": ("single", "sustained")}
 ONLY_QUEUED = "this race used the GPU, but timed only the CPU: pass device='cuda'"
 
 
 def no_inputs() -> tuple[()]:
+    """Return the arguments of contenders that take none."""
     return ()
 
 
@@ -143,7 +144,7 @@ class Race:
 
     @contextmanager
     def _staged(self, values: dict[str, Any]) -> Iterator[tuple[Stage, Machine]]:
-        """With the device that is timed made current. The players are the contenders, then the reference."""
+        """Yield a case's stage, on its device. The players are the contenders, and then the reference."""
         inplace = resolve(self.inplace, values)
         try:
             stage = Stage(
@@ -183,6 +184,7 @@ class Race:
         return gathered
 
     def run(self, values: dict[str, Any]) -> Case:
+        """Check and time the contenders on one case."""
         first = self.machine is None
         with self._staged(values) as (stage, card):
             if not card.arch:
@@ -238,7 +240,8 @@ class Race:
                 call_unchecked(contenders, stage, clock)
         except RuntimeError as error:
             # A contender has ruined the CUDA context, and the next call says the same.
-            if culprit := next((c for c in contenders if c.entry.reason == first_line(error)), None):
+            culprits = (contender for contender in contenders if contender.entry.reason == first_line(error))
+            if culprit := next(culprits, None):
                 error.add_note(f"It began in a call of {culprit.name!r}.")
             raise
         throttled = self._time(contenders, stage, clock, first)

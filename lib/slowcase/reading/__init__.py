@@ -10,6 +10,4 @@ Those that read text find their tables and numbers with `tables`, and their unit
 
 Any other table goes to `general`: `pasted` finds it, `columns` says what each column looks like, and `roles`
 decides which are axes and which are contenders.
-
-`traces` stands apart. It reads a trace of torch's profiler for `slowcase profile`.
 """

@@ -33,6 +33,7 @@ from slowcase.reading.hints import Hints, listed, unit_named
 from slowcase.reading.quotes import Contents, as_cases
 from slowcase.results.result import Result
 from slowcase.tracing import sources
+from slowcase.tracing.sources import saved
 
 MAX_BYTES, MAX_DEPTH = recording.MAX_BYTES, 100
 TOO_DEEP = f"its JSON is nested more than {MAX_DEPTH} deep"
@@ -142,6 +143,8 @@ def _parse(text: str, hints: Hints) -> Contents:
         r'^[ \t]*\{\s*"(meta|devices|benchmarks|context|format|date|machine)"', text, re.MULTILINE
     ):
         return _from_json(_load(text, start.start()), hints)
+    if text.lstrip().startswith("{") and saved.FORMAT_NUMBER.search(text):
+        return _from_json(_load(text, 0), hints)
     if sources.starts_a_trace(text[: sources.HEAD].encode()):
         raise UsageError(IS_A_TRACE)
     if max(text.count("\n"), text.count("\r")) > tables.MAX_LINES:

@@ -25,7 +25,7 @@ NO_ARGUMENT = r"Problem|Provider|Operation(Kind)?|Disposition|Status|Bytes|Flops
 
 
 def _with_axes(quotes: Sequence[Quote]) -> Contents:
-    """Of the many arguments, keep as axes the sizes and those that tell two rows apart.
+    """Keep as axes only the sizes, and the arguments that tell two rows apart.
 
     Other arguments that never change become settings.
     """

@@ -8,6 +8,8 @@ from slowcase.reading.tables import NUMBER
 
 
 class Unit(NamedTuple):
+    """What a figure measures, and on what scale."""
+
     kind: Literal["time", "tflops", "gbs", "count", "other"]
     size: float = 1.0  # in microseconds, TFLOP/s or GB/s
 
@@ -85,6 +87,7 @@ def _divides_by_time(name: str) -> bool | None:
 
 
 def microseconds(amount: float, unit: str) -> float:
+    """Return a time that is given in the named unit, in microseconds."""
     if UNITS.get(unit, OTHER).kind != "time":
         raise UsageError(f"{unit[:20]!r} is not a unit of time")
     return amount * UNITS[unit].size
@@ -109,8 +112,9 @@ def in_name(name: str) -> tuple[str, Unit | None]:
 
 
 def in_cell(cell: str) -> tuple[str, Unit | None] | None:
-    """The number and its unit, if the cell is a figure."""
-    if not (found := FIGURE.fullmatch(cell)):
+    """Return the number and its unit, if the cell is a figure."""
+    match = FIGURE.fullmatch(cell)
+    if not match:
         return None
-    unit = found["unit"] or found["last"]
-    return found["number"].strip(), _named(unit) if unit else None
+    unit = match["unit"] or match["last"]
+    return match["number"].strip(), _named(unit) if unit else None

@@ -17,6 +17,9 @@ WIDEST_CELL = 80
 MOST_MARKDOWN_ROWS = 200  # a comment on GitHub takes 65,536 characters
 
 
+# Each kind of block below has text(), html() and markdown(), which render it.
+
+
 def inert(text: object) -> str:
     """Return Markdown for plain text: no markup, no table break, and no mention or link to notify anyone."""
     escaped = re.sub(r"([\\`*_\[\]<>|~&$!])", r"\\\1", " ".join(str(text).split()))

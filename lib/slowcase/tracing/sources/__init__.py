@@ -1,4 +1,8 @@
-"""Read a file of any source as a `Step`. Each source is a module with a `TraceSource`, listed in SOURCES."""
+"""Read a file of any source as a `Step`.
+
+Each source is a module with a `TraceSource` (source.py), and is listed in SOURCES. The first that detects a
+file reads it.
+"""
 
 import gc
 import json
@@ -11,14 +15,15 @@ from slowcase.model.step import Step
 from slowcase.tracing.sources import saved, torch_profiler
 from slowcase.tracing.sources.source import TraceSource, first_bytes, is_packed
 
-SOURCES: list[TraceSource] = [saved.SOURCE, torch_profiler.SOURCE]
+SOURCES: list[TraceSource] = [torch_profiler.SOURCE, saved.SOURCE]
 HEAD = 1 << 16
 LONGEST_CAUSE = 300
 
 
 def starts_a_trace(head: bytes) -> bool:
     """Say whether a file that starts so is a trace or a saved profile, and not a file of results."""
-    return any(source.detects(head) for source in SOURCES) and not saved.is_another_recording(head)
+    source = next((source for source in SOURCES if source.detects(head)), None)
+    return saved.is_a_profile(head) if source is saved.SOURCE else source is not None
 
 
 def is_trace(path: str) -> bool:

@@ -9,17 +9,18 @@ from slowcase.errors import UsageError, counted
 from slowcase.model.step import Step
 from slowcase.tracing.sources.source import TraceSource, decoded, whole_text
 
-A_RECORDING = r'\s*\{\s*"format"\s*:'
-A_SAVED_PROFILE = rf'{A_RECORDING}\s*\d+,\s*"name"\s*:\s*"{re.escape(recording.SAVED_PROFILE)}"'
+FORMAT_NUMBER = re.compile(r'"format"\s*:\s*\d')  # not always the first key: a tool may have sorted them
+SAVED_NAME = re.compile(rf'"name"\s*:\s*"{re.escape(recording.SAVED_PROFILE)}"')
 
 
 def _detects(head: bytes) -> bool:
-    return bool(re.match(A_RECORDING, decoded(head)))
+    text = decoded(head)
+    return text.lstrip().startswith("{") and bool(FORMAT_NUMBER.search(text))
 
 
-def is_another_recording(head: bytes) -> bool:
-    """Say whether it is a recording of a notebook or a race, which is first of all a file of results."""
-    return _detects(head) and not re.match(A_SAVED_PROFILE, decoded(head))
+def is_a_profile(head: bytes) -> bool:
+    """Say whether `slowcase profile` saved it. Any other recording is first of all a file of results."""
+    return bool(SAVED_NAME.search(decoded(head)))
 
 
 def _read(path: Path) -> Step:

@@ -73,6 +73,7 @@ def test_tritons_code_for_blackwell_must_suit_the_driver(ptxas, driver, lacks, m
     assert compiler._is_too_new_for_the_driver() is lacks
 
 
+@pytest.mark.slow
 def test_resuming_asks_again_after_a_replay_for_want_of_something(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(cards, "visible", lambda: [cards.Card("T4", "GPU-test")])
     for _ in range(2):

@@ -251,6 +251,7 @@ def test_one_damaged_recording_does_not_stop_the_others(book):
     assert provenance().startswith("Replayed")
 
 
+@pytest.mark.slow
 def test_the_backup_of_a_recording_survives_an_interrupt_and_resume_and_later_recordings():
     cell = """
 import os, time, slowcase as sc

@@ -222,6 +222,7 @@ def test_a_full_disk_loses_nothing(small_disk, capsys):
     assert lines("measured")[3:] == ["1 1", "1 2", "1 3", "1 3"]
 
 
+@pytest.mark.slow
 def test_two_commands_share_a_folder():
     slow = "import time; print('in', file=open(name, 'a')); time.sleep(1); print('out', file=open(name, 'a'))"
     a, b, both = (

@@ -257,3 +257,30 @@ def test_a_warm_up_does_not_hide_the_steps_after_it(source, note):
     profile = sc.profile("train.py")
     assert note in " ".join(profile.notes)
     assert 20_000 < profile.wall_us < 40_000
+
+
+# With no GPU no kernel is inspected, but the turns still run under the watchers that come before that.
+LOOKED_INTO = """import torch
+from slowcase.model.kernels import Limits
+from slowcase.racing import insides
+from slowcase.tracing.watch import Watch
+Watch.busy_ns = 1
+torch.cuda.current_device = lambda: 0
+insides.limits_of_this_gpu = lambda: Limits(1, 1, 1, 1)
+model = torch.nn.Sequential(torch.nn.Embedding(9, 8), torch.nn.Linear(8, 8))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+def step():
+    model(torch.zeros(50, dtype=torch.long)).sum().backward()
+    optimizer.step()
+step = {wrap}(step)
+for _ in range(24):
+    step()
+"""
+
+
+@pytest.mark.parametrize("wrap", ["", "torch.compile(backend='eager')"])
+def test_a_script_goes_on_while_its_turns_are_looked_into(wrap):
+    Path("train.py").write_text(LOOKED_INTO.format(wrap=wrap))
+    step = sc.profile("train.py")._step
+    assert step.limits
+    assert wrap or step.operands.duplicates.most == 50

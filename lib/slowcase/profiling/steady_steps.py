@@ -286,7 +286,10 @@ class StepFinder(Listener):
         """End the inspection of the last turn, and begin that of this one if more are needed."""
         assert self._inspecting
         loop, runs = self._inspecting
-        has_ended = next(runs, True)  # it yields None for each run that it needs
+        try:
+            has_ended = next(runs, True)  # it yields None for each run that it needs
+        except RuntimeError:  # as where the turn begins inside compiled code; the profile stands without it
+            has_ended = True
         if has_ended or is_last:
             self._stop_inspecting()
             self._note(loop)

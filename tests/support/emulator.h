@@ -71,7 +71,13 @@ static u32 __byte_perm(u32 a, u32 b, u32 selector) {
     }
 MATH(fabs)
 MATH(exp)
-MATH(log) MATH(sqrt) MATH(sin) MATH(cos) MATH(tanh) MATH(erf) template <class T>
+MATH(log)
+MATH(sqrt)
+MATH(sin)
+MATH(cos)
+MATH(tanh)
+MATH(erf)
+template <class T>
 static T rsqrt(T x) {
     return 1 / sqrt(x);
 }

@@ -42,9 +42,10 @@ struct dim3 {
     }
 VECTORS(int, int)
 VECTORS(uint, unsigned)
-VECTORS(float, float) VECTORS(double, double)
+VECTORS(float, float)
+VECTORS(double, double)
 
-    BUILT_IN void __threadfence() {
+BUILT_IN void __threadfence() {
     __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent");
 }
 BUILT_IN void __syncthreads() {
@@ -60,11 +61,14 @@ BUILT_IN void __syncthreads() {
     }
 ATOMIC(atomicAdd, fetch_add)
 ATOMIC(atomicMin, fetch_min)
-ATOMIC(atomicMax, fetch_max) ATOMIC(atomicExch, exchange) ATOMIC(atomicAnd, fetch_and)
-    ATOMIC(atomicOr, fetch_or) ATOMIC(atomicXor, fetch_xor)
+ATOMIC(atomicMax, fetch_max)
+ATOMIC(atomicExch, exchange)
+ATOMIC(atomicAnd, fetch_and)
+ATOMIC(atomicOr, fetch_or)
+ATOMIC(atomicXor, fetch_xor)
 
-        template <class T, class U, class V>
-        BUILT_IN T atomicCAS(T* address, U compared, V value) {
+template <class T, class U, class V>
+BUILT_IN T atomicCAS(T* address, U compared, V value) {
     T found = compared;
     __hip_atomic_compare_exchange_strong(address, &found, (T)value, __ATOMIC_RELAXED, __ATOMIC_RELAXED,
                                          __HIP_MEMORY_SCOPE_AGENT);

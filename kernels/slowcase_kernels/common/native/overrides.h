@@ -141,8 +141,9 @@ void install(py::object planner) {
     auto& library = *new torch::Library(torch::Library::IMPL, "aten", KEY, __FILE__, __LINE__);
     WITH_ALPHA(add, ADD)
     WITH_ALPHA(sub, SUB)
-    WITHOUT_ALPHA(mul, MUL) WITHOUT_ALPHA(div, DIV)
-        library.impl("neg", [](const Tensor& a) { return unary(NEG, a, nullptr, TORCHS(original::neg(a))); });
+    WITHOUT_ALPHA(mul, MUL)
+    WITHOUT_ALPHA(div, DIV)
+    library.impl("neg", [](const Tensor& a) { return unary(NEG, a, nullptr, TORCHS(original::neg(a))); });
     library.impl("copy_", [](Tensor& to, const Tensor& from, bool non_blocking) -> Tensor& {
         return unary(COPY, from, &to, TORCHS(at::compositeexplicitautograd::copy_(to, from, non_blocking))),
                to;

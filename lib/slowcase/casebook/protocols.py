@@ -42,7 +42,7 @@ PROTOCOLS = {
     "profiles": Protocol(
         "the profiler",
         number="2",
-        fingerprint="7c671719cd6fd75bbcfab65e",
+        fingerprint="6564eb8f6d826e61c242ce3f",
         files="""gpu/ceilings.py
         tracing/host.py tracing/idle.py tracing/launched.py tracing/pace.py tracing/patterns.py
         tracing/summary.py tracing/watch.py tracing/work.py

@@ -137,6 +137,11 @@ def everything(step: Step, rival: Step | None = None) -> list[Finding]:
     return [finding for finding in findings if not _gives_way(finding, inside)] + inside
 
 
+def yardstick_for_work_us(step: Step) -> float:
+    """Return the time that a step's slow work is held against. A traced host's wall time is too long."""
+    return step.busy_us if step.host_is_traced else step.wall_us
+
+
 def of_a_step(step: Step) -> list[Finding]:
     """Return a profile's findings: those that are worth a few percent of the step."""
 
@@ -144,7 +149,6 @@ def of_a_step(step: Step) -> list[Finding]:
         # In a GPU's step, waiting for a core looks only like host code.
         if finding.us <= step.paused_us and (not step.on_gpu or finding.kind == kinds.HOST_CODE):
             return 0
-        # A traced host's wall time is too long to hold the work against.
-        return step.busy_us if step.host_is_traced and finding.slows == Slows.WORK else step.wall_us
+        return yardstick_for_work_us(step) if finding.slows == Slows.WORK else step.wall_us
 
     return ranked(everything(step), Stakes(us_for, LEAST_SHARE_OF_A_STEP))

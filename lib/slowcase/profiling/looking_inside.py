@@ -9,7 +9,7 @@ NAME_LENGTH = 40
 
 def suspects(step: Step) -> list[Kernel]:
     """Return those of the longest kernels that lose enough time for a finding."""
-    least_us = ranking.LEAST_SHARE_OF_A_STEP * (step.busy_us if step.host_is_traced else step.wall_us)
+    least_us = ranking.LEAST_SHARE_OF_A_STEP * ranking.yardstick_for_work_us(step)
     longest = step.kernels[: pairs.MOST_PAIRS]
     return [kernel for kernel in longest if kernel.us - pairs.reachable_us(step, kernel) >= least_us]
 

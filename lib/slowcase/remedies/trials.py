@@ -164,9 +164,8 @@ class Trials:
             first = self._first_call_of(own) if own else self._first
         once_s = max(0, first.nanoseconds - self._first.nanoseconds) / 1e9
         watched = self._arrays
-        if any(
-            part.group == ANOTHER_STEP for part in parts
-        ):  # which may have buffers, or a model, of its own
+        # Another step may have buffers, or a model, of its own.
+        if any(part.group == ANOTHER_STEP for part in parts):
             watched = self._carried_over if _share_weights(first.uses, self._first.uses) else {}
         if isinstance(parts[-1], Graph):
             with self._from_the_start():

@@ -24,6 +24,7 @@ from slowcase.tracing.places import Places
 
 ALLOCATES = re.compile(r"Malloc|Free|Alloc|HostRegister|cuMem(Create|Map|Unmap|Release|SetAccess)")
 LOADS = re.compile(r"(Module|Library)Load")
+FETCHING = "enumerate(DataLoader)"  # how the range of a batch's fetch is named
 READ_A_VALUE = ("aten::item", "aten::is_nonzero")
 MAKE_VIEWS = ("aten::unbind", "aten::split", "aten::split_with_sizes", "aten::chunk")  # many, with no launch
 COMPILES = re.compile(r"compile_inner|entire_frame_compile|backend_compile")
@@ -88,7 +89,7 @@ class Spans:
 
 def waits_for_workers(trace: Trace) -> list[Frame]:
     """Return the ranges in which a DataLoader waited for its workers."""
-    return [span for span in trace.ranges if span.name.startswith("enumerate(DataLoader)#_MultiProcessing")]
+    return [span for span in trace.ranges if span.name.startswith(f"{FETCHING}#_MultiProcessing")]
 
 
 class Host:

@@ -17,10 +17,10 @@ import torch
 from slowcase.casebook.fingerprints import GENERATED
 from slowcase.gpu import torch_internals
 from slowcase.model.trace import Frame, Operator, Trace
+from slowcase.tracing.host import FETCHING
 from slowcase.tracing.nesting import Nesting
 from slowcase.tracing.places import COMPILERS, COMPILING_FUNCTIONS, Place, Places
 
-FETCHING = "enumerate(DataLoader)"  # whose length differs most from one call to the next
 MARK = "slowcase place "
 MAX_MARKS_A_LINE = 5000  # a loop of plain Python could leave millions
 OURS = str(Path(__file__).parents[1])
@@ -142,6 +142,7 @@ class Follower:
 def _landmarks(trace: Trace) -> dict[tuple[str, int], Operator | Frame]:
     """Return the outermost operators and the DataLoaders' fetches, by name and number."""
     nesting = Nesting(trace.operators)
+    # A fetch's length differs most from one call to the next.
     spans: list[Operator | Frame] = [span for span in trace.ranges if span.name.startswith(FETCHING)]
     for index, operator in enumerate(trace.operators):
         if not operator.name.startswith("slowcase ") and nesting.outermost(index) == index:

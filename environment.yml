@@ -14,6 +14,7 @@ dependencies:
   - c-compiler
   - cxx-compiler  # for the native launcher
   - psutil>=5.9
+  - libcst>=1.8
   - msgspec>=0.19
   - jupyterlab>=4
   - ipywidgets>=8

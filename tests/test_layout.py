@@ -21,6 +21,7 @@ LAYERS = """
     lab
     profiling
     remedies
+    hosting
     racing timeline
     reading
     timing

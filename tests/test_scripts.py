@@ -12,8 +12,8 @@ import pytest
 import slowcase as sc
 from slowcase import cli
 from slowcase.errors import UsageError
+from slowcase.hosting import loops
 from slowcase.process import runner
-from slowcase.profiling import loops
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 TRAINING = """import pathlib, sys, time, torch

@@ -2,11 +2,9 @@
 
 import copy
 import itertools
-import random
 import time
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,8 +13,7 @@ import slowcase as sc
 from slowcase.gpu import torch_internals
 from slowcase.model.stats import Interval
 from slowcase.profiling import function
-from slowcase.racing.staging.keeper import Keeper
-from slowcase.remedies import graphs, trials
+from slowcase.remedies import trials
 from slowcase.remedies.remedy import Remedy
 
 
@@ -205,59 +202,6 @@ def test_torch_compile_passes_unless_it_stops_the_training():
     steps = [run.step, lambda: run.step(trains=not torch.compiler.is_compiling(), schedules=False)]
     assert [verified(step, only=["torch.compile"]).table.status[0] for step in steps] == ["ok", "wrong"]
     assert torch_internals.distributions_validate() == validates
-
-
-class Counting:
-    calls = 0
-
-    def __call__(self):
-        Counting.calls += 1
-
-
-def counting_in_a_closure():
-    count = 0
-
-    def step():
-        nonlocal count
-        count += 1
-
-    return step
-
-
-def with_a_schedule_outside():
-    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
-    torch.optim.lr_scheduler.StepLR(optimizer, 100)
-    return lambda: optimizer.step()
-
-
-def with_its_own_schedule():
-    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
-    return lambda: (
-        optimizer.param_groups[0].update(lr=optimizer.param_groups[0]["lr"] * 0.999) or optimizer.step()
-    )
-
-
-@pytest.mark.parametrize(
-    ("make", "frozen"),
-    [
-        (lambda: torch.ones(3).exp, None),
-        (Counting, "Counting.calls"),
-        (counting_in_a_closure, "count"),
-        (with_a_schedule_outside, "the learning rate"),
-        (with_its_own_schedule, "the lr of"),
-        (lambda: lambda: random.random() < 0.001, "random numbers"),
-        (lambda: lambda: torch.rand(()) < 0.001, "random numbers"),
-        (lambda: (lambda own: lambda: own.random())(np.random.default_rng()), "random numbers"),
-        (lambda: (lambda count: lambda: count.add_(1))(torch.zeros(())), "on the host"),
-        (lambda: (lambda log: lambda: log.append(1))([]), "log"),
-    ],
-)
-def test_what_a_graph_would_freeze_is_found_though_nothing_shows_for_many_steps(make, frozen):
-    step = make()
-    with (keeper := Keeper(keeps_variables=True)).restoring():
-        keeper.watch(step, lambda _: step())
-        said = graphs.what_would_freeze(step, keeper)
-    assert said is None if frozen is None else frozen in said
 
 
 def test_another_step_must_keep_the_steps_averages_but_not_its_buffers():

@@ -1,8 +1,9 @@
 """The fixes from the casebook, as functions. Nothing compiles or touches a GPU at import.
 
 Each operation has a package: `concat` for `cat`, `elementwise` for `transform`, `gemm` for `matmul` and
-`linear`, and `plasma` for `sheath`. They stand on `common`, and not on each other. `patching.py` puts them in
-place of torch's operators, and `remedy.py` offers that to slowcase as a remedy.
+`linear`, `plasma` for `sheath`, and `graphs` for `graphed`. They stand on `common`, and not on each other.
+`patching.py` puts our kernels in place of torch's operators, and `remedy.py` offers that to slowcase as a
+remedy.
 """
 
 from importlib import import_module
@@ -12,12 +13,14 @@ if TYPE_CHECKING:
     from slowcase_kernels.concat.function import cat
     from slowcase_kernels.elementwise.function import transform
     from slowcase_kernels.gemm.function import linear, matmul
+    from slowcase_kernels.graphs.function import graphed
     from slowcase_kernels.patching import patch
     from slowcase_kernels.plasma.function import sheath
 
-__all__ = ["cat", "linear", "matmul", "patch", "sheath", "transform"]
+__all__ = ["cat", "graphed", "linear", "matmul", "patch", "sheath", "transform"]
 _HOMES = {
     "cat": "concat.function",
+    "graphed": "graphs.function",
     "linear": "gemm.function",
     "matmul": "gemm.function",
     "patch": "patching",

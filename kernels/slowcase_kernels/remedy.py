@@ -14,6 +14,7 @@ unpatched_step = step
 def step():
     with patch():
         return unpatched_step()"""
+SETUP = "import slowcase_kernels\nslowcase_kernels.patch()"
 
 
 class ProfiledStep(Protocol):
@@ -37,4 +38,4 @@ def applies(step: ProfiledStep) -> bool:
     return step.on_gpu and ("aten::cat" in step.operators or not CURED_KINDS.isdisjoint(step.kinds))
 
 
-PATCH: dict[str, Any] = {"name": "patch()", "lines": LINES, "applies": applies}
+PATCH: dict[str, Any] = {"name": "patch()", "lines": LINES, "setup": SETUP, "applies": applies}

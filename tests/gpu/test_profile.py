@@ -11,8 +11,7 @@ from torch import nn
 
 import slowcase as sc
 from slowcase.racing.commands import Command
-from slowcase.remedies import built_in
-from slowcase.remedies.remedy import Situation
+from slowcase.remedies.families import compiling, graphs
 
 
 def test_backward_kernels_are_credited_to_the_forward_line_and_module():
@@ -95,7 +94,7 @@ def small_training(make_optimizer, also=lambda optimizer: lambda: None):
 
 @pytest.mark.parametrize(
     "make_optimizer",
-    [partial(torch.optim.SGD, lr=0.3, momentum=0.9), partial(torch.optim.Adam, capturable=True)],
+    [partial(torch.optim.SGD, lr=0.3, momentum=0.9), torch.optim.Adam],
     ids=["momentum", "Adam"],
 )
 def test_a_graphs_printed_lines_train_as_the_step_does(make_optimizer):
@@ -103,17 +102,16 @@ def test_a_graphs_printed_lines_train_as_the_step_does(make_optimizer):
     pasted = {"torch": torch, "step": step}
     exec(sc.profile(step).verify(only=["CUDA graph"], budget=0.2).best.lines, pasted)
     del step
-    want = [eager().item() for _ in range(100)][1:]  # the lines take the first step
-    assert [pasted["step"]().item() for _ in range(99)] == pytest.approx(want, rel=1e-4)
+    want = [eager().item() for _ in range(100)]
+    assert [pasted["step"]().item() for _ in range(100)] == pytest.approx(want, rel=1e-4)
 
 
 def test_the_lines_of_a_compiled_graph_run_when_pasted():
     make_optimizer = partial(torch.optim.SGD, lr=0.3, momentum=0.9)
-    situation = Situation(True, set(), set(), set(), set(), is_combined=True)
-    lines = [built_in.COMPILE, built_in.GRAPH.written_for(situation)]
+    lines = [compiling.COMPILE, graphs.GRAPH]
     pasted, eager = {"torch": torch, "step": small_training(make_optimizer)}, small_training(make_optimizer)
     exec("\n".join(remedy.lines for remedy in lines), pasted)
-    want = [eager().item() for _ in range(20)][built_in.COMBINED_WARM_UP :]
+    want = [eager().item() for _ in range(20)]
     assert [pasted["step"]().item() for _ in want] == pytest.approx(want, rel=1e-3)
 
 
@@ -125,7 +123,7 @@ def counting(optimizer):
 @pytest.mark.parametrize(
     ("also", "reason"),
     [
-        (lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 5000).step, "learning rate"),
+        (lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 5000).step, "StepLR"),
         (lambda optimizer: lambda: random.random() < 1e-6, "random numbers"),
         (counting, "counts"),
     ],

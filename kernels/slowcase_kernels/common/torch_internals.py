@@ -1,11 +1,14 @@
 """Every private name of torch's that the kernels use. Those that only save time have a public fallback."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
+pytree: Any = _pytree
 Function = TypeVar("Function")
 _GUARDS: Any = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 current_stream: Callable[[int], int] = getattr(
@@ -23,6 +26,27 @@ def is_intercepted() -> bool:
 def in_forward_ad() -> bool:
     """Say whether forward-mode gradients are being computed."""
     return forward_ad._current_level >= 0
+
+
+def has_compiler() -> bool:
+    """Say whether torch.compile has been imported, which takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Return a count of the tensor's changes in place."""
+    return tensor._version
+
+
+def copy_all(pairs: Sequence[tuple[Any, Any]]) -> None:
+    """Copy the second tensor of each pair into the first, in a few launches."""
+    if pairs:
+        torch._foreach_copy_([into for into, _ in pairs], [source for _, source in pairs])
+
+
+def allow_uncaptured_steps(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a capturable optimizer from warning that it is being run outside a graph."""
+    vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True
 
 
 def constant_when_compiled(function: Function) -> Function:

@@ -16,6 +16,8 @@ NOUNS: dict[Section, str] = {
     "verifications": "verification",
     "evidence": "explanation",
     "command_races": "race of commands",
+    "script_races": "race of scripts",
+    "searches": "search for a speed-up",
 }
 MOST_LISTED = 10
 LONGEST_VALUE = 60

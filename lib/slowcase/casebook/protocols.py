@@ -42,17 +42,24 @@ PROTOCOLS = {
     "profiles": Protocol(
         "the profiler",
         number="2",
-        fingerprint="6564eb8f6d826e61c242ce3f",
+        fingerprint="a26fe07ba22c360c2abb3000",
         files="""gpu/ceilings.py
         tracing/host.py tracing/idle.py tracing/launched.py tracing/pace.py tracing/patterns.py
         tracing/summary.py tracing/watch.py tracing/work.py
         profiling/function.py profiling/script_runs.py profiling/steady_steps.py
-        remedies/sides.py remedies/step_checks.py remedies/trials.py""",
+        remedies/sides.py remedies/step_checks.py remedies/tolerance.py remedies/trials.py""",
+    ),
+    "scripts": Protocol(
+        "the racing of scripts",
+        number="1",
+        fingerprint="bc1a1db2cae4e481d9c85b2c",
+        files="""remedies/tolerance.py remedies/scripts/heat.py remedies/scripts/judging.py
+        remedies/scripts/plan.py remedies/scripts/side.py remedies/scripts/stopwatch.py""",
     ),
     "commands": Protocol(
         "the timing of commands",
         number="1",
-        fingerprint="3957b5d43205d0b63d5b38de",
+        fingerprint="161f3cad3ddd66abb98468d3",
         files="""gpu/injection.py gpu/native/tracing.c process/runner.py process/warden.py
         racing/commands.py racing/command_races.py""",
     ),
@@ -65,6 +72,7 @@ def used_by(recording: Recording) -> dict[str, str]:
         # A probe may time something, and a profile uses the same clocks.
         "races": bool(recording.races or recording.probes or recording.profiles),
         "profiles": bool(recording.profiles),
+        "scripts": bool(recording.script_races or recording.searches),
         "commands": bool(recording.command_races),
     }
     return {name: protocol.version for name, protocol in PROTOCOLS.items() if is_used[name]}

@@ -18,16 +18,21 @@ from slowcase.errors import UsageError
 from slowcase.files import write_atomically
 from slowcase.model.measurements import Case, Count, Machine, describe
 from slowcase.model.outcomes import CommandRace, Evidence, Trial
+from slowcase.model.scripts import ScriptRace, Search
 from slowcase.model.step import Step
 
 MAX_BYTES = 64 << 20
 REPEAT = "(repeat)"  # an argument that numbers, from 2, measurements that have the same name and arguments
-# The names of the recordings that `slowcase profile` and `slowcase versus` save.
+# The names of the recordings that the commands `profile`, `versus`, `verify` and `speedup` save.
 SAVED_PROFILE = "(profile)"
 SAVED_VERSUS = "(versus)"
+SAVED_VERIFY = "(verify)"
+SAVED_SPEEDUP = "(speedup)"
 Json = dict[str, Any]
 Value = TypeVar("Value")
-Section = Literal["races", "probes", "profiles", "verifications", "evidence", "command_races"]
+Section = Literal[
+    "races", "probes", "profiles", "verifications", "evidence", "command_races", "script_races", "searches"
+]
 # The type of the value of each measurement but a race.
 VALUE_TYPES: dict[Section, Any] = {
     "probes": Any,
@@ -35,6 +40,8 @@ VALUE_TYPES: dict[Section, Any] = {
     "verifications": list[Trial],
     "evidence": Evidence,
     "command_races": CommandRace,
+    "script_races": ScriptRace,
+    "searches": Search,
 }
 
 
@@ -83,6 +90,8 @@ class Recording:
     verifications: list[Stored[list[Trial]]] = field(default_factory=list)
     evidence: list[Stored[Evidence]] = field(default_factory=list)
     command_races: list[Stored[CommandRace]] = field(default_factory=list)
+    script_races: list[Stored[ScriptRace]] = field(default_factory=list)
+    searches: list[Stored[Search]] = field(default_factory=list)
 
     @property
     def measurements(self) -> list[StoredRace | Stored[Any]]:

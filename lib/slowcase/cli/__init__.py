@@ -1,7 +1,8 @@
 """The `slowcase` command. It imports nothing heavy until the arguments have been read.
 
-arguments.py reads them. `run` and `record` go to running/. profiling.py, versus.py, file_commands.py,
-authoring.py and listing.py carry out the others, and saved_pages.py writes the pages of the first two.
+arguments.py reads them. `run` and `record` go to running/. profiling.py, scripts.py, versus.py,
+file_commands.py, authoring.py and listing.py carry out the others. saved_pages.py writes the first three's
+pages.
 """
 
 import argparse
@@ -48,6 +49,10 @@ def _dispatch(args: argparse.Namespace, rest: list[str]) -> int:
         from slowcase.cli import profiling
 
         return profiling.profile(args, rest)
+    if args.command in ("verify", "speedup"):
+        from slowcase.cli import scripts
+
+        return scripts.verify(args, rest) if args.command == "verify" else scripts.speedup(args, rest)
     if args.command == "versus":
         from slowcase.cli import versus
 

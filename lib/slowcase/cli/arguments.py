@@ -35,6 +35,14 @@ def seconds(text: str) -> float:
     return value
 
 
+def budget(text: str) -> float:
+    """Read how many minutes a search may take."""
+    value = float(text)
+    if not 0 < value <= MINUTES_A_DAY:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0 and {MINUTES_A_DAY} minutes")
+    return value
+
+
 def percentage(text: str) -> float:
     """Read a percentage, with or without its sign, and return it as a fraction."""
     value = float(text.removesuffix("%"))
@@ -116,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     profile = commands.add_parser(
         "profile",
         help="find why a script, a command, or the program in a trace is slow",
-        usage="slowcase profile SCRIPT.py|TRACE [OPTIONS] [--] [the script's arguments]\n"
+        usage="slowcase profile SCRIPT.py|-m MODULE|TRACE [OPTIONS] [--] [the script's arguments]\n"
         "       slowcase profile [OPTIONS] -- COMMAND...",
         allow_abbrev=False,
     )
@@ -137,6 +145,29 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="for each run; default: 600 for a script, 3600 for a command, and none with --keep-writes",
     )
+    speedup = commands.add_parser(
+        "speedup",
+        help="find a diff that makes a torch script faster, raced and checked; it never edits the script",
+        usage="slowcase speedup SCRIPT.py|-m MODULE [OPTIONS] [--] [the script's arguments]",
+        allow_abbrev=False,
+    )
+    speedup.add_argument("target", nargs="?", metavar="SCRIPT.py")
+    speedup.add_argument("--minutes", type=budget, default=5, help="for all of it; default: 5")
+    speedup.add_argument("--lower-precision", action="store_true", help="also try TF32 and bf16")
+    for command in (profile, speedup):
+        command.add_argument("-m", dest="module", metavar="MODULE", help="run a module, as python -m does")
+        command.add_argument(
+            "--loop", metavar="FILE:LINE", help="whose turns are the steps; default: the largest"
+        )
+    verify = commands.add_parser(
+        "verify",
+        help="race an edited torch script against the old one; exits with 1 if it is slower or its answers differ",
+        usage="slowcase verify OLD.py NEW.py [OPTIONS] [--] [the scripts' arguments]",
+        allow_abbrev=False,
+    )
+    verify.add_argument("old", metavar="OLD.py")
+    verify.add_argument("new", metavar="NEW.py")
+    verify.add_argument("--timeout", type=seconds, metavar="SECONDS", help="for all of it; default: 3600")
     versus = commands.add_parser(
         "versus", help="race two shell commands; exits with 1 if B is slower or fails"
     )
@@ -157,7 +188,7 @@ def _parser() -> argparse.ArgumentParser:
     naming.add_argument(
         "--show-arguments", action="store_true", help="write the whole commands to the page and the files"
     )
-    for command in (profile, versus):
+    for command in (profile, speedup, verify, versus):
         command.add_argument(
             "--out", type=Path, default=Path("reports"), metavar="DIR", help="default: reports"
         )
@@ -170,10 +201,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("old", metavar="OLD")
     compare.add_argument("new", metavar="NEW")
-    for command in (compare, versus):
+    for command in (compare, verify, versus):
         command.add_argument(
             "--threshold", type=percentage, default=0.05, help="the slowdown allowed; default: 5%%"
         )
+    for command in (compare, speedup, verify, versus):
         command.add_argument("--json", action="store_true", help=AS_JSON)
     for command in (read, compare):
         command.add_argument("--unit", help="of a table that gives none, such as TFLOPS, GB/s or ms")
@@ -241,18 +273,38 @@ def _with_values_shielded(words: Sequence[str]) -> list[str]:
     ]
 
 
+def _parse_for_a_script(
+    parser: argparse.ArgumentParser, words: Sequence[str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """Parse a command whose unknown words, and all that follow --, are a script's."""
+    end = words.index("--") if "--" in words else len(words)
+    own = list(words[:end])
+    if words[0] != "verify":
+        # As for Python, -m comes in the script's place. After a script, it is one of that script's options.
+        place = next(
+            (index for index, word in enumerate(own) if word == "-m" or word.endswith(".py")), len(own)
+        )
+        if own[place : place + 1] == ["-m"] and len(own) > place + 1:
+            own[place : place + 2] = ["", f"-m={own[place + 1]}"]
+            place += 1
+        own[place + 1 :] = [SHIELD + word if word.startswith("-m") else word for word in own[place + 1 :]]
+    args, rest = parser.parse_known_args(own)
+    has_no_script = words[0] != "verify" and not (args.target or args.module)
+    if has_no_script and words[0] == "speedup":
+        parser.error("speedup needs a script, or -m and a module")
+    if has_no_script and (rest or not words[end + 1 :]):
+        parser.error("profile needs a script, a trace, or -- and a command")
+    return args, [*(word.removeprefix(SHIELD) for word in rest), *words[end + 1 :]]
+
+
 def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """Return the parsed arguments, and the words that are left over.
 
     Those are names that follow an option, or JupyterLab's or a script's arguments.
     """
     parser = _parser()
-    if list(words[:1]) == ["profile"]:
-        end = words.index("--") if "--" in words else len(words)
-        args, rest = parser.parse_known_args(words[:end])
-        if not args.target and (rest or not words[end + 1 :]):
-            parser.error("profile needs a script, a trace, or -- and a command")
-        return args, [*rest, *words[end + 1 :]]
+    if words and words[0] in ("profile", "speedup", "verify"):
+        return _parse_for_a_script(parser, words)
     args, rest = parser.parse_known_args(_with_values_shielded(words))
     strays = [word for word in rest if word.startswith("-") or "names" not in args]
     if strays and args.command != "lab":

@@ -7,7 +7,7 @@ from slowcase.explaining.kinds import KINDS, Slows
 from slowcase.model.kernels import Kernel
 from slowcase.model.step import Operation
 
-SMALLEST_IN_MEGABYTES = 1e5
+SMALLEST_IN_MEGABYTES, SMALLEST_IN_GIGABYTES = 1e5, 1e10
 
 
 class Tier(IntEnum):
@@ -57,4 +57,6 @@ def duration(microseconds: float) -> str:
 
 def amount(size: float) -> str:
     """Return a number of bytes in the unit that suits it."""
+    if size >= SMALLEST_IN_GIGABYTES:
+        return f"{size / 1e9:,.1f} GB"
     return f"{size / 1e6:,.1f} MB" if size >= SMALLEST_IN_MEGABYTES else f"{size:,.0f} bytes"

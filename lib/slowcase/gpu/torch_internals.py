@@ -1,22 +1,26 @@
 """Every private name of torch's that the workbench uses. torch has no public form of these."""
 
+import getpass
 import os
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
 from unittest import mock
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 __all__ = ["SPIN_KERNEL", "OperatorWatcher", "has_compiler", "is_profiling", "pytree", "spin"]
 SPIN_KERNEL = "spin_kernel"
+Function = TypeVar("Function", bound=Callable[..., Any])
 # The attributes of these packages' modules mirror state in C++, which could not be put back with them.
 NATIVE_MODULES = ("torch.nn.parallel", "torch.distributed", "torch.jit", "torch._dynamo", "torch.fx")
 # Without this, torch 2.13's profiler prints a line at each start and stop, of which a race has hundreds.
@@ -96,9 +100,9 @@ def around_compiling(before: Callable[[], None], after: Callable[[], None]) -> I
 
 def compilers_cache() -> Path:
     """Return the folder in which torch.compile keeps what it has compiled."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    return Path(cache_dir())
+    # Asking torch would import the compiler, which takes seconds.
+    default = Path(tempfile.gettempdir()) / f"torchinductor_{getpass.getuser()}"
+    return Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default)
 
 
 @contextmanager
@@ -111,6 +115,46 @@ def fetching_batches_through(wrapper: Callable[[Callable[[], Any]], Any]) -> Ite
     fetch = kind.__next__
     with mock.patch.object(kind, "__next__", lambda batches: wrapper(lambda: fetch(batches))):
         yield
+
+
+@contextmanager
+def around_workers(before: Callable[[list[int]], None], after: Callable[[list[int]], None]) -> Iterator[None]:
+    """Have these called with the process ids of a DataLoader's workers, round each fetch of a batch.
+
+    `before` is also called before the workers are shut down.
+    """
+    kind = _MultiProcessingDataLoaderIter
+    fetch, shut_down = kind.__next__, kind._shutdown_workers
+
+    def workers(batches: Any) -> list[int]:
+        return [worker.pid for worker in getattr(batches, "_workers", ())]
+
+    def fetching(batches: Any) -> Any:
+        before(workers(batches))
+        batch = fetch(batches)
+        after(workers(batches))
+        return batch
+
+    def shutting_down(batches: Any) -> None:
+        before(workers(batches))
+        shut_down(batches)
+
+    with (
+        mock.patch.object(kind, "__next__", fetching),
+        mock.patch.object(kind, "_shutdown_workers", shutting_down),
+    ):
+        yield
+
+
+def outside_compiled_code(function: Function) -> Function:
+    """Return the function so that torch.compile calls it and never traces it. Its first call imports that."""
+    # Not the function itself, since torch sets an attribute on it, which a method cannot take.
+    return cast(Function, _disable_dynamo(lambda *given, **named: function(*given, **named)))
+
+
+def main_threads_frame() -> FrameType | None:
+    """Return the frame that the main thread is in. The backward pass on a GPU runs in another thread."""
+    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def has_compiler() -> bool:

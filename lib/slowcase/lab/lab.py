@@ -19,8 +19,8 @@ from slowcase.lab import checkpoints, display, protocol, replay
 from slowcase.lab.origin import Origin
 from slowcase.model.cases import Cases, expand
 from slowcase.model.measurements import Case, Entry, Machine, describe
-from slowcase.model.outcomes import Evidence, Trial
-from slowcase.profiling.entry import step_of
+from slowcase.model.outcomes import Evidence
+from slowcase.profiling.entry import as_script, step_of
 from slowcase.profiling.result import Profile
 from slowcase.racing import command_races
 from slowcase.racing.progress import with_progress
@@ -154,13 +154,12 @@ class Lab(display.Display):
     def profile(self, name: str, step: Callable[[], Any] | str | Path) -> Profile:
         """Run `sc.profile`, and store it under `name`, with all that its `verify` measures."""
 
-        def stored_trials(arguments: Json, measure: Callable[[], list[Trial]]) -> list[Trial]:
-            trials: list[Trial] = self._value("verifications", name, through_json(arguments), measure)
-            return trials
+        def stored(section: Section, arguments: Json, measure: Callable[[], Any]) -> Any:
+            return self._value(section, name, through_json(arguments), measure)
 
         summary = self._value("profiles", name, {}, lambda: step_of(step))
         function = step if callable(step) and self.is_live else None
-        return Profile(summary, function, stored_trials, self._caption)
+        return Profile(summary, function or as_script(step), stored, self._caption)
 
     def versus(self, name: str, commands: Callable[[], Sequence[str]]) -> Versus:
         """Run `slowcase versus` on the two shell lines that `commands` returns, and store it under `name`."""

@@ -78,6 +78,16 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     return Interval(ratio, math.exp(logs[outside]), math.exp(logs[-1 - outside]))
 
 
+def ratio_of_totals(numerators: Sequence[float], denominators: Sequence[float]) -> Interval:
+    """Return the ratio of the sums, which counts work that only some rounds do.
+
+    Its interval is that of the round-by-round ratios, widened if need be to hold it.
+    """
+    ratio = sum(numerators) / sum(denominators)
+    _, low, high = paired_ratio(numerators, denominators)
+    return Interval(ratio, min(low, ratio), max(high, ratio))
+
+
 def median_error(samples: Sequence[float]) -> float:
     """Return the standard error of the logarithm of the median of six or more samples."""
     return paired_ratio(samples, [1] * len(samples)).half_width / Z

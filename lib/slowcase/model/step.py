@@ -70,6 +70,15 @@ class Total(NamedTuple):
     us: float
 
 
+class LoopTime(NamedTuple):
+    """One loop of a script. It is inside the nearest one before it that has a smaller `depth`."""
+
+    where: str
+    depth: int
+    turns: int
+    us: float  # of all its turns, without their warm-up
+
+
 @dataclass
 class Copies:
     """A step's copies in one direction."""
@@ -153,6 +162,9 @@ class Step:
     paused_us: float = 0  # for which other programs kept the traced step off its core, on a busy machine
     lost_launches: int = 0  # whose work the trace has no record of
     steps: int = 0  # that a trace marks, and that the times are totals of
+    loops: list[LoopTime] = field(default_factory=list)  # of a script's whole run
+    peak_bytes: int | None = None  # of a script: that torch allocated on the GPU, or that the process held
+    free_bytes: int | None = None  # of the GPU, beside that peak
     notes: list[str] = field(default_factory=list)
 
     @property

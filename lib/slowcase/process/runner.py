@@ -9,8 +9,8 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import IO, Any
@@ -33,6 +33,7 @@ class Protection:
 
     projects: Sequence[Path] = ()  # which are protected even inside a cache, as the working folder is
     outputs: Sequence[Path] = ()  # folders of ours that it may really write to
+    replaced: Mapping[Path, bytes] = field(default_factory=dict)  # files that it sees with other contents
 
 
 def discarded_note(program: str) -> str:
@@ -56,6 +57,18 @@ def warn_unprotected(program: str, cause: CannotProtect) -> None:
 
 
 @contextmanager
+def needing_protection(command: str) -> Iterator[None]:
+    """Refuse in plain words if the block finds that files cannot be protected here."""
+    try:
+        yield
+    except CannotProtect as cause:
+        raise UsageError(
+            f"{command} runs a script many times and cuts it short, which it does only with your files "
+            f"protected. That is not possible here, since {cause}."
+        ) from None
+
+
+@contextmanager
 def _passing_signals_to(process: subprocess.Popen[bytes]) -> Iterator[None]:
     """Pass on the signals that would end us, and raise KeyboardInterrupt afterwards if there was one."""
     received: list[int] = []
@@ -76,7 +89,54 @@ def _passing_signals_to(process: subprocess.Popen[bytes]) -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def run(
+class Program:
+    """A user's program that has been started under a warden."""
+
+    def __init__(self, warden_process: subprocess.Popen[bytes], report: IO[bytes]) -> None:
+        self.warden = warden_process
+        self._report = report
+
+    def processes(self) -> list[int]:
+        """Return the ids of the program's processes, of which the warden is not one."""
+        import psutil  # only now, since most programs are just waited for
+
+        with suppress(psutil.Error):
+            return [process.pid for process in psutil.Process(self.warden.pid).children(recursive=True)]
+        return []
+
+    def kill(self) -> None:
+        """End it at once, and wait until the warden has cleared up."""
+        while self.warden.poll() is None:
+            warden.send(signal.SIGKILL, self.processes())
+            with suppress(subprocess.TimeoutExpired):
+                self.warden.wait(warden.KILLING_SECONDS)
+
+    def ending(self) -> Report:
+        """Wait until all its processes have ended, and return how the first one did."""
+        self.warden.wait()
+        self._report.seek(0)
+        if not (text := self._report.read()):
+            status = self.warden.returncode
+            raise UsageError(f"The process that watched the program ended with status {status}.")
+        ending = Report(**json.loads(text))
+        if ending.unprotected_because:
+            raise CannotProtect(ending.unprotected_because)
+        return ending
+
+
+def _protect(orders: Orders, protection: Protection, scratch: str, environment: Mapping[str, str]) -> None:
+    """Add to the orders all that the warden needs to protect the user's files."""
+    caches = surroundings.caches(environment, [Path.cwd(), *protection.projects])
+    orders.scratch = os.path.realpath(scratch)
+    orders.shared = [os.path.realpath(folder) for folder in (*caches, *protection.outputs)]
+    for number, (path, contents) in enumerate(protection.replaced.items()):
+        stand_in = Path(scratch, f"stand-in-{number}")
+        stand_in.write_bytes(contents)
+        orders.replaced[os.path.realpath(path)] = str(stand_in)
+
+
+@contextmanager
+def started(
     command: Sequence[str | Path],
     *,
     timeout: float | None,
@@ -86,8 +146,8 @@ def run(
     stdout: Stream = None,
     stderr: Stream = None,
     descriptors: Sequence[int] = (),
-) -> Report:
-    """Run the command until all its processes have ended, and return how the first one did.
+) -> Iterator[Program]:
+    """Start the command, and kill whatever is left of it when the block ends.
 
     Args:
         command: The program and its arguments.
@@ -104,9 +164,7 @@ def run(
             if (sys.platform, platform.machine()) != ("linux", "x86_64"):
                 raise CannotProtect("this is not Linux on x86-64")
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="slowcase-"))
-            caches = surroundings.caches(environment, [Path.cwd(), *protection.projects])
-            orders.scratch = os.path.realpath(scratch)
-            orders.shared = [os.path.realpath(folder) for folder in (*caches, *protection.outputs)]
+            _protect(orders, protection, scratch, environment)
             environment = surroundings.with_trackers_offline(environment)
         process = subprocess.Popen(
             # With -P, no file in the working folder can stand in for a module of Python's.
@@ -118,12 +176,14 @@ def run(
             pass_fds=[report.fileno(), *descriptors],
             start_new_session=True,  # so that it gets each signal once, from us
         )
-        with process, _passing_signals_to(process):
-            process.wait()
-        report.seek(0)
-        if not (text := report.read()):
-            raise UsageError(f"The process that watched the program ended with status {process.returncode}.")
-    ending = Report(**json.loads(text))
-    if ending.unprotected_because:
-        raise CannotProtect(ending.unprotected_because)
-    return ending
+        program = Program(process, report)
+        stack.callback(program.kill)
+        yield program
+
+
+def run(command: Sequence[str | Path], **options: Any) -> Report:
+    """Run the command to its end, passing signals on. The options are those of `started`."""
+    with started(command, **options) as program:
+        with _passing_signals_to(program.warden):
+            program.warden.wait()
+        return program.ending()

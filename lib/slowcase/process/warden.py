@@ -11,8 +11,9 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from types import FrameType
 from typing import NoReturn
 
@@ -38,6 +39,7 @@ class Orders:
     shared: list[str]  # the folders that it may really change
     parent: int
     report: int  # the descriptor to write the Report to
+    replaced: dict[str, str] = field(default_factory=dict)  # by a real file, the one that stands in for it
 
 
 @dataclass
@@ -61,6 +63,13 @@ class Report:
 def _control(option: int, value: int) -> None:
     if IS_LINUX:
         ptrace.libc.prctl(option, ctypes.c_ulong(value))
+
+
+def send(number: int, processes: Iterable[int]) -> None:
+    """Send a signal to those of the processes that are still there."""
+    for process in processes:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(process, number)
 
 
 class Warden:
@@ -107,13 +116,8 @@ class Warden:
                     living.append(process.pid)
         return living
 
-    def _send(self, number: int, processes: list[int]) -> None:
-        for process in processes:
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(process, number)
-
     def _kill(self, *_: object) -> None:
-        self._send(signal.SIGKILL, self._descendants())
+        send(signal.SIGKILL, self._descendants())
         self._kill_after(KILLING_SECONDS)
 
     def _kill_after(self, seconds: float) -> None:
@@ -125,7 +129,7 @@ class Warden:
             signal.setitimer(signal.ITIMER_REAL, seconds)
 
     def _terminate(self, *_: object) -> None:
-        self._send(signal.SIGTERM, [self._first_process])
+        send(signal.SIGTERM, [self._first_process])
         self._kill_after(GRACE_SECONDS)
 
     def _time_out(self, *_: object) -> None:
@@ -138,7 +142,7 @@ class Warden:
             self._kill()
             return
         self._received = number
-        self._send(number, [self._first_process if number == signal.SIGTERM else -self._first_process])
+        send(number, [self._first_process if number == signal.SIGTERM else -self._first_process])
         if self._orders.scratch:  # then nothing that it could save is kept
             self._kill_after(GRACE_SECONDS)
 
@@ -147,12 +151,12 @@ class Warden:
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
-            self._send(signal.SIGKILL, [-self._first_process])  # outside Linux, orphans are not our children
+            send(signal.SIGKILL, [-self._first_process])  # outside Linux, orphans are not our children
             return
         left = self._descendants()
         self._report.left_processes = bool(left)
         if self._received in (None, signal.SIGTERM):  # the other signals have reached its whole group
-            self._send(signal.SIGTERM, left)
+            send(signal.SIGTERM, left)
         self._kill_after(SAVING_SECONDS if self._received else GRACE_SECONDS)
 
     def _wait(self) -> None:
@@ -179,7 +183,10 @@ class Warden:
         except OSError as error:
             self._report.unprotected_because = f"ptrace is not allowed ({error.strerror})"
             return False
-        self._redirector = redirecting.Redirector(Scratch(folder, self._orders.shared))
+        scratch = Scratch(folder, self._orders.shared)
+        for path, stand_in in self._orders.replaced.items():
+            os.replace(stand_in, scratch.take(path, with_contents=True))
+        self._redirector = redirecting.Redirector(scratch)
         return True
 
     def run(self) -> Report:

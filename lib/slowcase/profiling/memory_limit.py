@@ -1,21 +1,15 @@
 """Bound the memory of a trace. torch's profiler keeps every event, and cannot be asked how many it has."""
 
 import _thread
-import resource
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from slowcase.hosting.memory import peak_bytes
+
 CHECK_SECONDS = 0.02
 UNUSED_SIGNAL = signal.SIGVTALRM
-
-
-def peak_bytes() -> int:
-    """Return the most memory that this process has held so far."""
-    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts in bytes, and Linux in KiB
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 @contextmanager

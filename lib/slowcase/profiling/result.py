@@ -4,22 +4,26 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from slowcase.casebook.recording import Section
 from slowcase.errors import UsageError
 from slowcase.explaining import ranking
-from slowcase.explaining.finding import Finding, duration
+from slowcase.explaining.finding import Finding, amount, duration
+from slowcase.hosting.script import Script
 from slowcase.model import step as reasons
 from slowcase.model.outcomes import Trial
 from slowcase.model.step import COMMUNICATION, Operation, Step
 from slowcase.model.trace import short_name
+from slowcase.profiling import speeding_up
 from slowcase.remedies.remedy import Remedy
 from slowcase.remedies.verification import Verification
-from slowcase.results.report import Findings, Report, Reported, Text
+from slowcase.results.report import Block, Findings, Report, Reported, Table, Text
+from slowcase.results.scripts import Speedup
 from slowcase.tracing import work
 
 if TYPE_CHECKING:
@@ -30,8 +34,8 @@ UNEVEN = 1.25  # the mean step, over the usual one
 COLUMNS = ["operator", "shapes", "module", "where", "backward", "calls", "total_us", "floor_us", "of_ceiling"]
 COLUMNS += ["family", "bytes", "flops", "kernels"]
 NOTICEABLE = 0.01  # of a time, for a sentence to mention it
-# Given a verification's arguments and what measures it: its trials, which a lab stores or looks up.
-Keep = Callable[[dict[str, Any], Callable[[], list[Trial]]], list[Trial]]
+# Given a section of a recording, a verification's arguments and what measures it: what a lab stores or looks up.
+Keep = Callable[[Section, dict[str, Any], Callable[[], Any]], Any]
 
 
 def _name_of(remedy: object) -> str:
@@ -46,17 +50,21 @@ class Profile(Reported):
     def __init__(
         self,
         step: Step,
-        function: Callable[[], Any] | None = None,
-        keep: Keep = lambda arguments, measure: measure(),
+        subject: Callable[[], Any] | Script | None = None,
+        keep: Keep = lambda section, arguments, measure: measure(),
         caption: str = "",
+        loop: str | None = None,
     ) -> None:
         self._step = step
-        self._function = function
+        self._function = subject if callable(subject) else None
+        self._script = subject if isinstance(subject, Script) else None
+        self._loop = loop
         self._keep = keep
         self._caption = caption
         self.wall_us = step.wall_us
         self.busy_us = step.busy_us
         self.startup_us = step.startup_us
+        self.peak_bytes = step.peak_bytes
         self.device = step.device
         self.notes = step.notes
         self.findings: list[Finding] = ranking.of_a_step(step)
@@ -109,6 +117,24 @@ class Profile(Reported):
             (name, runs, us, us / runs, us / whole, short_name(name)) for name, runs, us in self._step.totals
         ]
         return pd.DataFrame(rows, columns=["kernel", "count", "total_us", "mean_us", "share", "short_name"])
+
+    @property
+    def loops(self) -> pd.DataFrame:
+        """A row for each of a script's loops. One that is `depth` deep is inside the last that is less so."""
+        whole = sum(loop.us for loop in self._step.loops if not loop.depth) or math.nan
+        rows = [(*loop, loop.us / whole) for loop in self._step.loops]
+        return pd.DataFrame(rows, columns=["where", "depth", "turns", "total_us", "share"])
+
+    def _time_by_loop(self) -> list[Block]:
+        if len(self.loops) < 2:
+            return []
+        names = [". " * loop.depth + loop.where for loop in self._step.loops]
+        columns = {"time": self.loops.total_us.map(duration), "share": self.loops.share.map("{:.0%}".format)}
+        table = pd.DataFrame(columns).set_axis(names)
+        return [
+            Text("The run's time by loop, without its warm-up:", leads_in=True),
+            Table(table, with_index=True),
+        ]
 
     def _where_it_goes(self) -> str:
         working = "the GPU is busy" if self._step.on_gpu else "torch's operators run"
@@ -164,6 +190,9 @@ class Profile(Reported):
         remarks = (
             [f"Start-up, with the first step, took {duration(self.startup_us)}."] if self.startup_us else []
         )
+        if self.peak_bytes:
+            free = f", with {amount(self._step.free_bytes)} more free" if self._step.free_bytes else ""
+            remarks.append(f"Its peak memory is {amount(self.peak_bytes)}{free}.")
         if ceilings := self._step.ceilings:
             rates = "".join(
                 f", {rate:,.3g} TFLOP/s in {precision}" for precision, rate in ceilings.tflops.items()
@@ -181,11 +210,14 @@ class Profile(Reported):
             "floor_us": self.floor_us,
             "communication_us": self.communication_us,
             "startup_us": self.startup_us,
+            "peak_bytes": self.peak_bytes,
+            "loops": self.loops,
             "idle": self.idle,
             "findings": self.findings,
             "notes": self.notes,
         }
-        return Report([Text(self.answer), findings, Text("\n".join(self._remarks), is_small=True)], data)
+        remarks = Text("\n".join(self._remarks), is_small=True)
+        return Report([Text(self.answer), findings, *self._time_by_loop(), remarks], data)
 
     def timeline(self) -> "Figure":
         """Draw where the wall time goes, and the step as it was traced."""
@@ -205,27 +237,59 @@ class Profile(Reported):
         *,
         only: Sequence[str] | None = None,
         budget: float = 1.0,
-    ) -> Verification:
-        """Race the remedies that need no edit of the source, alone and in the best combination.
+        minutes: float = speeding_up.DEFAULT_MINUTES,
+        lower_precision: bool = False,
+    ) -> Verification | Speedup:
+        """Check and race the remedies, alone and together. For a script, this is `slowcase speedup`.
 
         Args:
             more: Your own: a list of `Remedy`s, or a dict by name, in which each is a `Remedy`, another
                 step, or a function that makes one from the step.
             only: The names of the built-in and registered remedies to try. By default all that apply.
-            budget: Seconds of sampling for each race.
+            budget: Seconds of sampling for each race of a function.
+            minutes: For all of a script's search.
+            lower_precision: Whether a script's diff may use TF32 or bf16.
         """
-
         names = [only] if isinstance(only, str) else only
         own = dict(more) if isinstance(more, Mapping) else {_name_of(remedy): remedy for remedy in more or ()}
 
+        if script := self._script:
+            remedies = [
+                remedy
+                for remedy in own.values()
+                if isinstance(remedy, Remedy) and (remedy.setup or remedy.edit)
+            ]
+            if len(remedies) < len(own):
+                raise UsageError("For a script, more= takes Remedy objects that have a setup or an edit.")
+            searching = partial(
+                speeding_up.speed_up,
+                script,
+                minutes,
+                lower_precision,
+                loop=self._loop,
+                more=remedies,
+                only=names,
+            )
+            arguments = {
+                "more": list(own),
+                "only": only,
+                "minutes": minutes,
+                "lower_precision": lower_precision,
+            }
+            return Speedup(self._keep("searches", arguments, lambda: searching()[1]))
+
         def measure() -> list[Trial]:
             if not self._function:
-                raise UsageError("verify() must run the step, so it needs a profile of a function.")
+                raise UsageError(
+                    "verify() must run the step, so it needs a profile of a function or a script."
+                )
             from slowcase.remedies import trials
 
             return trials.run(self._function, self._step, own, names, budget)
 
-        return Verification(self._keep({"more": list(own), "only": only, "budget": budget}, measure))
+        return Verification(
+            self._keep("verifications", {"more": list(own), "only": only, "budget": budget}, measure)
+        )
 
     def case(self, index: int, path: str | os.PathLike[str]) -> Path:
         """Write a notebook that reproduces the costliest operator of `findings[index]`."""

@@ -1,101 +1,135 @@
-"""Profile an unchanged script, in a process of its own."""
+"""Profile an unchanged script or module, in a process of its own."""
 
-import json
+import ast
 import os
-import sys
-import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from slowcase.errors import UsageError
+from slowcase.hosting.outline import Outline
+from slowcase.hosting.script import Script
 from slowcase.model.step import Step
 from slowcase.process import runner
 from slowcase.profiling import script_host
 
-TIMEOUT = 600  # seconds, for a script whose files are protected
 STANDARD_INPUT = 0
-STANDARD_ERROR = 2  # which takes the script's output, and leaves standard output to the tables
+ChosenLoop = tuple[str, int]  # the path of its file, and its first line
 
 
-@dataclass
-class Script:
-    """A user's script, with its arguments. `timeout` is the user's own limit, if any."""
+class Profiled(NamedTuple):
+    """A script's step, and the outline of its whole run if it imports torch."""
 
-    path: Path
-    arguments: Sequence[str]
-    timeout: float | None
+    step: Step
+    outline: Outline | None
 
-    def run(self, is_protected: bool, first_run: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Run it under script_host.py, and return what that reports."""
-        timeout = self.timeout or (TIMEOUT if is_protected else None)
-        with tempfile.TemporaryFile(buffering=0) as channel:
-            channel.write(json.dumps({"is_protected": is_protected, "first_run": first_run}).encode())
-            host = [sys.executable, "-P", "-m", script_host.__name__, str(channel.fileno())]
-            ending = runner.run(
-                [*host, self.path, *self.arguments],
-                timeout=timeout,
-                protection=runner.Protection(projects=[self.path]) if is_protected else None,
-                stdout=STANDARD_ERROR,
-                descriptors=[channel.fileno()],
-            )
-            channel.seek(0)
-            result: dict[str, Any] | None = json.loads(channel.read() or "{}").get("result")
-        name = self.path.name
-        if ending.timed_out and not result:
-            raise UsageError(f"{name} was stopped after {timeout:g} s, with no profile yet. See --timeout.")
-        if not result:
-            raise UsageError(f"{name} {ending.in_words()}, so it has no profile.")
+
+def loop_named(words: str, script: Script) -> ChosenLoop:
+    """Return the loop that FILE:LINE names. The file is looked for here, and then beside the script."""
+    match = re.fullmatch(r"(.+):(\d+)", words)
+    if not match:
+        raise UsageError(f"--loop takes FILE:LINE, as in train.py:40, and not {words!r}.")
+    paths = [Path(match[1]), Path(script.target).parent / match[1]]
+    path = next((path for path in paths if path.is_file()), None)
+    if not path:
+        raise UsageError(f"There is no file {match[1]!r}, for --loop.")
+    Script(str(path)).refuse_unless_python()
+    nodes = ast.walk(ast.parse(path.read_bytes()))
+    lines = sorted(node.lineno for node in nodes if isinstance(node, ast.For | ast.While))
+    if int(match[2]) not in lines:
+        listed = ", ".join(map(str, lines)) or "none"
+        raise UsageError(f"No loop begins at {words}. The lines at which one does: {listed}.")
+    return str(path.resolve()), int(match[2])
+
+
+class Runs:
+    """The runs that make one profile. All of them read standard input from the same place, if it is a file."""
+
+    def __init__(self, script: Script, loop: ChosenLoop | None, is_brief: bool) -> None:
+        script.refuse_unless_python()
+        self._script = script
+        self._orders = {"loop": loop, "is_brief": is_brief, "is_protected": True, "first_run": None}
+        self._loop = loop
+        try:
+            self._input_start: int | None = os.lseek(STANDARD_INPUT, 0, os.SEEK_CUR)
+        except OSError:  # it is a pipe or a terminal
+            self._input_start = None
+
+    def _run(self, **orders: Any) -> dict[str, Any]:
+        if self._input_start is not None:
+            os.lseek(STANDARD_INPUT, self._input_start, os.SEEK_SET)
+        orders = self._orders | orders
+        result = self._script.run(script_host.__name__, orders, orders["is_protected"])
         if "refusal" in result:
-            raise UsageError(f"{name} cannot be profiled: {result['refusal']}.")
+            raise UsageError(f"{self._script.name} cannot be profiled: {result['refusal']}.")
+        if self._loop and "step" not in result:
+            place = f"{Path(self._loop[0]).name}:{self._loop[1]}"
+            raise UsageError(f"The loop at {place} does not make four turns that use torch.")
         return result
 
-
-def _profile_protected(script: Script) -> Step:
-    try:
-        start = os.lseek(STANDARD_INPUT, 0, os.SEEK_CUR)
-    except OSError:  # it is a pipe or a terminal
-        start = None
-    result = script.run(is_protected=True)
-    if "step" not in result:
-        if start is not None:
-            os.lseek(STANDARD_INPUT, start, os.SEEK_SET)
+    def _whole(self, first_run: dict[str, Any]) -> dict[str, Any]:
+        """Run a script that has no steady steps again, and trace all of it."""
         try:
-            result = script.run(is_protected=True, first_run=result)
+            result = self._run(first_run=first_run)
         except UsageError as error:
-            advice = " If it reads a pipe, give it a file with < instead." if start is None else ""
+            advice = (
+                " If it reads a pipe, give it a file with < instead." if self._input_start is None else ""
+            )
             raise UsageError(f"With no loop of four steps it was run again, and {error}{advice}") from None
-    if "step" not in result:
-        raise UsageError(f"{script.path.name} has no loop of four steps, and uses torch only in a thread.")
-    step = msgspec.convert(result["step"], Step)
-    step.notes.append(runner.discarded_note("script"))
-    return step
+        if "step" not in result:
+            raise UsageError(
+                f"{self._script.name} has no loop of four steps, and uses torch only in a thread."
+            )
+        return result
+
+    def _of_the_largest_loop(self, outline: Outline) -> dict[str, Any] | None:
+        """Run it again if most of its time is outside its training step, and profile the loop that holds it."""
+        loop = None if self._loop else outline.loop_beyond_the_training_step()
+        if not loop:
+            return None
+        try:
+            result = self._run(loop=(os.path.realpath(loop.place.path), loop.place.first_line))
+        except UsageError:  # as when it has used up its input; the first profile stands
+            return None
+        return result if "step" in result else None
+
+    def protected(self) -> Profiled:
+        """Profile it with its files protected, so that it may be cut short and repeated."""
+        result = self._run()
+        outline = msgspec.convert(result.get("outline"), Outline | None)
+        if "step" not in result:
+            result = self._whole(result)
+        elif outline:
+            result = self._of_the_largest_loop(outline) or result
+        return _profiled(result, outline, runner.discarded_note("script"))
+
+    def unprotected(self, note: str) -> Profiled:
+        """Profile it in one run, to its end."""
+        result = self._run(is_protected=False)
+        if "step" not in result:
+            raise UsageError(
+                f"{self._script.name} has no loop of four steps. To profile all of it would take a second "
+                f"run, which is made only with the files protected. {note}"
+            )
+        return _profiled(result, msgspec.convert(result["outline"], Outline), note)
 
 
-def _profile_unprotected(script: Script, note: str) -> Step:
-    result = script.run(is_protected=False)
-    if "step" not in result:
-        raise UsageError(
-            f"{script.path.name} has no loop of four steps. To profile all of it would take a second run, "
-            f"which is made only with the files protected. {note}"
-        )
+def _profiled(result: dict[str, Any], outline: Outline | None, note: str) -> Profiled:
     step = msgspec.convert(result["step"], Step)
+    step.loops = [row for loop in outline.loops for row in loop.rows()] if outline else []
     step.notes.append(note)
-    return step
+    return Profiled(step, outline)
 
 
-def profile(path: Path, arguments: Sequence[str], timeout: float | None, keep_writes: bool) -> Step:
+def profile(script: Script, keep_writes: bool = False, loop: ChosenLoop | None = None) -> Step:
     """Return the script's steady step. It is cut short or repeated only while its files are protected."""
-    if not path.is_file():
-        raise UsageError(f"There is no file {str(path)!r}.")
-    script = Script(path, arguments, timeout)
+    runs = Runs(script, loop, is_brief=False)
     if keep_writes:
-        return _profile_unprotected(script, runner.kept_note("script"))
+        return runs.unprotected(runner.kept_note("script")).step
     try:
-        return _profile_protected(script)
+        return runs.protected().step
     except runner.CannotProtect as error:
         runner.warn_unprotected("script", error)
-        return _profile_unprotected(script, runner.kept_note("script", error))
+        return runs.unprotected(runner.kept_note("script", error)).step

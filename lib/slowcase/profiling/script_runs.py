@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from slowcase.casebook.recording import as_json
 from slowcase.errors import counted
 from slowcase.explaining.finding import duration
 from slowcase.gpu import devices
+from slowcase.hosting import loops, memory
 from slowcase.model.step import Step
-from slowcase.profiling import looking_inside, loops, memory_limit, steady_steps
+from slowcase.profiling import looking_inside, memory_limit, steady_steps
 from slowcase.tracing.pace import Pace
 from slowcase.tracing.watch import Watch
 
@@ -29,25 +29,34 @@ def _wardens_cpu_ns() -> int:
 
 
 class BySteps:
-    """Looks for the script's steady steps. `stop` is None if the script must run to its end."""
+    """Looks for the script's steady steps.
 
-    def __init__(self, began: float, stop: Stop | None) -> None:
+    Args:
+        began: When the script was started.
+        stop: Ends it, or is None if it must run to its end.
+        orders: They hold the "loop" to profile, if one is chosen, and whether the profile "is_brief".
+    """
+
+    def __init__(self, began: float, stop: Stop | None, orders: dict[str, Any]) -> None:
         self._began = began
         self._stop = stop
-        self._notes: list[str] = []
-        self._finder = (
-            steady_steps.StepFinder(self._enough, _wardens_cpu_ns, looks_inside=True)
-            if stop
-            else steady_steps.StepFinder()
+        self._was_stopped = False
+        self._is_brief = orders["is_brief"]
+        self._finder = steady_steps.StepFinder(
+            self._enough,
+            _wardens_cpu_ns if stop else lambda: 0,
+            looks_inside=bool(stop) and not self._is_brief,
+            chosen=tuple(orders["loop"]) if orders["loop"] else None,
+            is_brief=self._is_brief,
         )
         self._stack = ExitStack()
         self._stack.enter_context(self._finder.loaders.running())
-        self._stack.enter_context(register_optimizer_step_post_hook(self._finder.after_optimizer))
+        self._stack.enter_context(self._finder.running())
         loops.listener = self._finder
 
     def _enough(self) -> None:
         if self._stop and (self._finder.failure or self._finder.steady()):
-            self._notes.append(f"The script was stopped after {steady_steps.ENOUGH_SECONDS:.0f} s of steps.")
+            self._was_stopped = True
             self._stop()
 
     def close(self) -> None:
@@ -56,13 +65,14 @@ class BySteps:
         self._finder.abandon()
         self._stack.close()
 
-    def result(self) -> dict[str, Any]:
-        """Return the Step under "step", or with no steady steps, the GPU that a second run should watch."""
+    def result(self, main_file: str) -> dict[str, Any]:
+        """Return the "outline" and the "step", or with no steady steps, the GPU that a second run should watch."""
         if self._finder.failure:
             raise self._finder.failure
+        outline = self._finder.outline(main_file, has_ended=not self._was_stopped)
         loop = self._finder.steady()
         if not loop:
-            return {"device": devices.fullest()}
+            return {"outline": as_json(outline), "device": devices.fullest()}
         pace = loop.pace()
         step = loop.usual_watch().step(pace)
         by_optimizer = loop.place == steady_steps.OPTIMIZER
@@ -82,8 +92,12 @@ class BySteps:
         if loop.insides:
             loop.insides.add_to(step)
             step.notes += looking_inside.notes(step)
-        step.notes += self._notes
-        return {"step": as_json(step)}
+        if self._was_stopped:
+            step.notes.append(f"The script was stopped after {counted(loop.turns, 'step')}.")
+        step.peak_bytes = self._finder.peak_bytes if step.on_gpu else outline.host_bytes
+        if step.on_gpu and step.peak_bytes:
+            step.free_bytes = max(0, outline.free_gpu_bytes - step.peak_bytes)
+        return {"outline": as_json(outline), "step": as_json(step)}
 
 
 class Whole:
@@ -103,7 +117,7 @@ class Whole:
             torch.cuda.synchronize(device)  # which makes its context, so that the GPU is traced
         self._watch = Watch()
         self._stack.enter_context(self._watch.timed())
-        most_bytes = memory_limit.peak_bytes() + first_run["grown_bytes"] + MOST_WHOLE_TRACE_BYTES
+        most_bytes = memory.peak_bytes() + first_run["grown_bytes"] + MOST_WHOLE_TRACE_BYTES
         self._stack.enter_context(memory_limit.watching_memory(most_bytes, self._cut_short))
 
     def _cut_short(self) -> None:
@@ -114,7 +128,7 @@ class Whole:
         """Stop tracing."""
         self._stack.close()
 
-    def result(self) -> dict[str, Any]:
+    def result(self, main_file: str) -> dict[str, Any]:
         """Return the Step under "step"."""
         step: Step = self._watch.step(Pace([self._wall_ns or self._watch.length_ns], [0]))
         extent = "all of it after its import of torch, with its start-up"

@@ -8,20 +8,22 @@ one followed line by line. Later still, up to four turns are inspected, for what
 import math
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
-from types import FrameType
 from typing import Any
 
 import torch
 
 from slowcase.gpu import devices, tracer
+from slowcase.hosting import memory
+from slowcase.hosting.loop_clock import LoopClock
+from slowcase.hosting.loops import Place
+from slowcase.hosting.outline import LONG_TURN_SECONDS
 from slowcase.profiling import looking_inside, memory_limit
-from slowcase.profiling.loops import Listener, Place
 from slowcase.racing.insides import Insides
 from slowcase.tracing.pace import LoaderClock, Pace
 from slowcase.tracing.watch import Watch
@@ -31,7 +33,6 @@ FIRST_WATCHED, WATCHED_SPACING, LAST_WATCHED = 2, 8, 128
 MOST_TIMED = 2000  # turns of one loop
 MOST_FRESH_STARTS = 8  # of loops that have ended, as when a function is called to warm up and then to work
 FEW_STEPS = 4  # an optimizer that has made fewer gives way to one that makes twice as many in a row
-LONG_TURN_SECONDS = 2.0  # a loop round another, with turns this long, is over epochs
 FIRST_INSPECTED = 10  # of the turns, so that a short script keeps enough that nothing has slowed
 ENOUGH_SECONDS = 30.0  # of steady steps, after which the script may be stopped
 MOST_TRACE_BYTES = 256 << 20  # of one turn, while it is recorded
@@ -94,22 +95,21 @@ class Loop:
         return min(watches, key=lambda watch: abs(math.log(max(1, watch.length_ns) / usual)))
 
 
+_real_path = cache(os.path.realpath)
+
+
 def _is_running(place: Place) -> bool:
-    """Say whether the caller is inside that loop. A `return` or an exception leaves one unannounced."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_code.co_filename == place.path and place.first_line <= frame.f_lineno <= place.last_line:
-            return True
-        frame = frame.f_back
-    return False
+    return place.running_frame() is not None
 
 
-class StepFinder(Listener):
+class StepFinder(LoopClock):
     """Times the turns of the main thread's loops, and traces a few. An optimizer's steps outrank them all.
 
     Args:
         on_enough: Is called once a loop has run long enough to be profiled, or watching has failed.
         guarded_ns: Gives the time that protecting the user's files has taken so far.
+        chosen: The file and the first line of the loop to profile, which then outranks all else.
+        is_brief: Whether to stop as soon as an outline would, if a step has been watched by then.
         looks_inside: Whether to inspect kernels. That could fault, so a run whose results count does not.
     """
 
@@ -118,28 +118,36 @@ class StepFinder(Listener):
         on_enough: Callable[[], None] = lambda: None,
         guarded_ns: Callable[[], int] = lambda: 0,
         looks_inside: bool = False,
+        chosen: tuple[str, int] | None = None,
+        is_brief: bool = False,
     ) -> None:
+        super().__init__(self._stop_if_watched if is_brief else None)
+        self.peak_bytes: int | None = None  # of the GPU's memory, before any of ours
+        self._chosen = chosen
         self.loops: dict[Place, Loop] = {}
         self.loaders = LoaderClock()
         self.failure: Exception | None = None  # after which nothing more is watched
-        self._on_enough = on_enough
+        self._stop = on_enough
         self._guarded_ns = guarded_ns
         self._optimizer: object = None
         self._switches = 0  # how often watching has begun or ended
         self._steps_of_others = 0  # since that optimizer's last one
         self._ended: list[Loop] = []  # that have started afresh since
-        self._owner = os.getpid(), threading.main_thread().ident
+        self._process = os.getpid()
         self._watching: tuple[Loop, Watch] | None = None
         self._stack = ExitStack()
         self._looks_inside = looks_inside
         self._inspecting: tuple[Loop, Generator[None, None, None]] | None = None  # and its runs to come
 
-    def is_compiling(self) -> bool:
-        return torch.compiler.is_compiling()
+    def _stop_if_watched(self) -> None:
+        is_busy = self._watching or any(loop.to_follow for loop in self.loops.values())
+        if not is_busy and any(loop.watches and loop.steady_turns() for loop in self.loops.values()):
+            self._stop()
 
-    def after_optimizer(self, optimizer: object, *_: object) -> None:
-        """Count a step, if it is the first optimizer's. This is the hook that torch calls."""
-        if self.is_compiling() or not self._can_act():
+    def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Count a step, if it is the first optimizer's."""
+        super().after_optimizer(optimizer)
+        if self._chosen:
             return
         if self._optimizer not in (None, optimizer):
             self._steps_of_others += 1
@@ -151,41 +159,44 @@ class StepFinder(Listener):
         self._steps_of_others = 0
         if self._optimizer_steps == 1:  # from here on it outranks the loop that may be watched
             self.abandon()
-        self.tick(OPTIMIZER)
+        self._tick(OPTIMIZER)
 
     @property
     def _optimizer_steps(self) -> int:
         return self.loops[OPTIMIZER].turns if OPTIMIZER in self.loops else 0
 
-    def _can_act(self) -> bool:
-        """Say whether this is the script's main thread, and no CUDA graph is being captured."""
-        if self._owner != (os.getpid(), threading.get_ident()):
-            return False
-        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
     def tick(self, place: Place, is_last: bool = False) -> bool:
-        """Take note that a turn begins or the loop has ended, and say whether to go on reporting it."""
+        is_timed = super().tick(place, is_last)
+        return self._tick(place, is_last) or is_timed
+
+    def _tick(self, place: Place, is_last: bool = False) -> bool:
+        """Take note that a turn begins or the loop has ended, and say whether its next turns are wanted."""
         loop = self.loops.get(place)
         if loop and loop.has_ended and not is_last and self._may_start_afresh(place):
             self._ended.append(self.loops.pop(place))
             loop = None
-        is_a_worker = os.getpid() != self._owner[0]
+        is_a_worker = os.getpid() != self._process
         is_outranked = self._optimizer_steps > 1 and place != OPTIMIZER
+        if self._chosen and self._chosen != (_real_path(place.path), place.first_line):
+            return False
         if (loop and loop.has_ended) or is_outranked or is_a_worker or self.failure:
             return False
-        if not self._can_act() or (is_last and not loop):
+        if not self.can_act() or (is_last and not loop):
             return True
         try:
             self._begin_turn(place, is_last)
         except Exception as error:  # ours, which must not cut the script short
             self.failure = error
             self.abandon()
+        self.set_disturbed(bool(self._watching or self._inspecting))
         if self.failure or self._has_seen_enough(self.loops[place]):
-            self._on_enough()
+            self._stop()
         return True
 
     def _may_start_afresh(self, place: Place) -> bool:
         """Say whether a loop that has ended may be the steps after all. One inside another is not."""
+        if self._chosen:
+            return False
         others = (other for other in self.loops if other != place)
         return len(self._ended) < MOST_FRESH_STARTS and not any(map(_is_running, others))
 
@@ -211,7 +222,9 @@ class StepFinder(Listener):
             elif self._is_due_for_inspection(loop):
                 self._begin_inspecting(loop)
         loop.turns += 1
-        loop.has_ended = is_last
+        loop.has_ended = is_last and not self._chosen
+        if is_last and self._chosen:
+            loop.watchings = -1  # the time until its next turn is not one of its own
 
     def _has_inner(self, outer: Loop) -> bool:
         return any(loop.watches and loop.began > outer.began for loop in self.loops.values())
@@ -241,6 +254,8 @@ class StepFinder(Listener):
     def _begin(self, loop: Loop) -> None:
         """Begin to trace this turn, or to follow it if a trace waits for that."""
         watch = loop.to_follow or Watch()
+        if loop.device is not None and not any(other.insides for other in self.loops.values()):
+            self.peak_bytes = torch.cuda.max_memory_allocated(loop.device)
         if loop.to_follow:
             watching = watch.followed(sys._getframe())
         else:
@@ -249,7 +264,7 @@ class StepFinder(Listener):
         self._switches += 1
         self._watching = loop, watch
         self._stack.enter_context(watching)
-        most_bytes = memory_limit.peak_bytes() + MOST_TRACE_BYTES
+        most_bytes = memory.peak_bytes() + MOST_TRACE_BYTES
         self._stack.enter_context(memory_limit.watching_memory(most_bytes, self.abandon))
 
     def _end(self) -> None:

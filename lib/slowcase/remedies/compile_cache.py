@@ -11,8 +11,6 @@ MENDED = "an interrupted compiler had left an empty file in torch's cache. It is
 
 def remove_empty_files(since: float = 0) -> None:
     """Remove those in torch.compile's cache that were made after that time."""
-    if not torch_internals.has_compiler():
-        return
     for path in torch_internals.compilers_cache().rglob("*"):
         with suppress(OSError):
             if path.suffix in COMPILED and path.stat().st_size == 0 and path.stat().st_mtime >= since:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from slowcase.explaining.finding import Finding
 from slowcase.model.step import Step
-from slowcase.remedies.built_in import COMPILE
+from slowcase.remedies.families.compiling import COMPILE
 from slowcase.remedies.remedy import Remedy
 
 LEAST_WORK_LEFT = 0.1  # of the busy time

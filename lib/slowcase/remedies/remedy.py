@@ -2,13 +2,16 @@
 
 import ast
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
-from slowcase.errors import UsageError, first_line
+from slowcase.errors import UsageError, first_line, unknown
+from slowcase.explaining import ranking
 from slowcase.explaining.finding import Finding
+from slowcase.model.step import Step
+from slowcase.remedies.editing.draft import Draft
 
 ENTRY_POINTS = "slowcase.remedies"
 Function = Callable[[], Any]
@@ -27,8 +30,25 @@ class Situation:
     precisions: set[str]  # of its matmuls and convolutions, such as "float32"
     kinds: set[str]  # of its findings
     models: Mapping[str, Any] = field(default_factory=dict)  # its modules, by the names that lines may use
+    optimizers: Mapping[str, Any] = field(default_factory=dict)  # likewise
     device: int | None = None  # its GPU, if that is not the current one
     is_combined: bool = False  # whether other remedies are applied before this one
+    idle_share: float = 0  # of its wall time
+    is_a_script: bool = False  # and so has no `models` or `optimizers`, which are in its own process
+    has_long: bool = False  # whether the user has given the search ten minutes or more
+
+
+def situation_of(step: Step, **more: Any) -> Situation:
+    """Return the situation of a profiled step, with any further fields."""
+    return Situation(
+        on_gpu=step.on_gpu,
+        operators={operation.name for operation in step.operations},
+        families={operation.family for operation in step.operations},
+        precisions={operation.precision for operation in step.operations},
+        kinds={finding.kind for finding in ranking.of_a_step(step)},
+        idle_share=1 - step.busy_us / step.wall_us,
+        **more,
+    )
 
 
 class _Path:
@@ -53,12 +73,14 @@ def _variables_for(models: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Remedy:
-    """A change that `verify` checks and races. Its lines are both what runs and what the user pastes.
+    """A change that is checked and raced. What it writes is both what runs and what the user gets.
+
+    A function is given its `lines`, and a script its `setup` and its `edit`.
 
     Args:
         name: What the table calls it.
         lines: Python that runs once, after the step is defined. It sees `torch`, the function `step` and the
-            step's models, and may rebind `step`. Of what else it changes, only those models and torch's flags
+            step's models and optimizers, and may rebind `step`. Of what else it changes, only those and torch's flags
             are put back. It may also be a function that returns the lines for a `Situation`.
         applies: Says whether it is worth trying in a `Situation`.
         addresses: Says whether it would win a `Finding`'s time. That gives its predicted speed-up.
@@ -66,6 +88,8 @@ class Remedy:
         group: A combination takes only the best remedy of each group.
         order: A combination applies its remedies from the lowest order to the highest.
         steps_taken: How many steps the lines themselves run.
+        setup: Python that goes after a script's imports. It may use `torch`.
+        edit: A function that asks a `Draft` of the script for changes.
     """
 
     name: str
@@ -76,6 +100,8 @@ class Remedy:
     group: str = ""
     order: int = 0
     steps_taken: int = 0
+    setup: str = ""
+    edit: Callable[[Draft], None] | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.strip()):
@@ -84,6 +110,11 @@ class Remedy:
             raise UsageError(
                 f"The remedy {self.name!r} needs text or a function as lines, and a function as applies."
             )
+
+    @property
+    def needs_a_script(self) -> bool:
+        """Whether it can only be written into a script's source."""
+        return not self.lines and bool(self.setup or self.edit)
 
     def register(self) -> "Remedy":
         """Have every `verify` in this process try it where it applies. It replaces one of the same name."""
@@ -113,8 +144,10 @@ def _loaded(entry_point: metadata.EntryPoint) -> Remedy:
     return offer if isinstance(offer, Remedy) else Remedy(**offer)
 
 
-def offered(built_in: Collection[Remedy]) -> tuple[dict[str, Remedy], dict[str, str]]:
-    """Return all the remedies by name, and for each entry point that cannot be loaded, the reason."""
+def offered(
+    built_in: Collection[Remedy], only: Collection[str] | None
+) -> tuple[dict[str, Remedy], dict[str, str]]:
+    """Return the remedies by name, or `only` some, and for each entry point that cannot be loaded, the reason."""
     remedies = {remedy.name: remedy for remedy in built_in}
     failures = {}
     for entry_point in metadata.entry_points(group=ENTRY_POINTS):
@@ -124,4 +157,30 @@ def offered(built_in: Collection[Remedy]) -> tuple[dict[str, Remedy], dict[str, 
             failures[entry_point.name] = f"its entry point cannot be loaded: {first_line(error)}"
         else:
             remedies[remedy.name] = remedy
-    return remedies | _registered, failures
+    remedies |= _registered
+    if only is None:
+        return remedies, failures
+    for name in only:
+        if name not in remedies | failures:
+            raise unknown("remedy", name, remedies)
+    return (
+        {name: remedy for name, remedy in remedies.items() if name in only},
+        {name: failure for name, failure in failures.items() if name in only},
+    )
+
+
+@dataclass(frozen=True)
+class Wrapper(Remedy):
+    """A user's own remedy, given as a function that makes a step of the step. It has no lines."""
+
+    wrap: Callable[[Function], Function] = lambda step: step
+
+    def applied(self, step: Function, models: Mapping[str, Any]) -> Function:
+        return self.wrap(step)
+
+
+def apply(parts: Sequence[Remedy], step: Function, models: Mapping[str, Any]) -> Function:
+    """Apply the remedies in order, and return the new step."""
+    for part in parts:
+        step = part.applied(step, models)
+    return step

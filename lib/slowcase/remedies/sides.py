@@ -18,9 +18,9 @@ from slowcase.racing.sampling import Sampler
 from slowcase.racing.staging.stage import Player, Stage
 from slowcase.racing.staging.state import State
 from slowcase.racing.staging.uses import Uses
-from slowcase.remedies import built_in, graphs
-from slowcase.remedies.built_in import AUTOTUNE, Graph
-from slowcase.remedies.remedy import Function, Remedy
+from slowcase.remedies.families.convolutions import AUTOTUNE
+from slowcase.remedies.families.graphs import GRAPH
+from slowcase.remedies.remedy import Function, Remedy, apply
 
 Returned = TypeVar("Returned")
 
@@ -51,7 +51,7 @@ class TimedStep:
         self.function = step  # without the timing
         self._parts = parts
         self._models = models
-        self._has_graph = isinstance(parts[-1], Graph)  # which always comes last
+        self._has_graph = GRAPH in parts
         self._thread = OwnThread() if AUTOTUNE in parts else None
 
     def _timed(self, call: Function) -> Any:
@@ -63,21 +63,18 @@ class TimedStep:
         self.seconds += self.last_seconds
         return result
 
-    def _applied(self) -> Function:
-        if not self._has_graph:
-            return built_in.apply(self._parts, self.function, self._models)
-        inner = built_in.apply(self._parts[:-1], self.function, self._models)
-        with graphs.recovering():
-            return built_in.apply(self._parts[-1:], graphs.refusing_waits_in_a_capture(inner), self._models)
-
     def made(self) -> Function:
         """Run the remedies' lines, and return the step that they make, timed."""
+        applying = partial(apply, self._parts, self.function, self._models)
         if not self._thread:
-            self.function = self._timed(self._applied)
-        else:
-            tuned = self._timed(partial(self._thread.run, self._applied))
-            self.function = tuned if self._has_graph else partial(self._thread.run, tuned)
-        return partial(self._timed, self.function)
+            self.function = self._timed(applying)
+            return partial(self._timed, self.function)
+        tuned = self._timed(partial(self._thread.run, applying))
+        in_the_thread = partial(self._thread.run, tuned)
+        self.function = (
+            tuned if self._has_graph else in_the_thread
+        )  # a graph keeps the choices that it captured
+        return partial(self._timed, in_the_thread)
 
 
 class _AllMemory:

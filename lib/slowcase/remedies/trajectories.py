@@ -29,11 +29,14 @@ class Part(NamedTuple):
     start: float = 0  # for an update, the norm of what was updated
 
 
+Parts = dict[str, Part]  # by name
+
+
 @dataclass
 class Trajectory:
     """The parts after some of the steps, by the step's number, from 1, and by name."""
 
-    after: dict[int, dict[str, Part]] = field(default_factory=dict)
+    after: dict[int, Parts] = field(default_factory=dict)
     is_random: bool = False
 
 
@@ -55,17 +58,26 @@ def _summed(flat: torch.Tensor, places: int) -> torch.Tensor:
     return sums
 
 
-def _part(kind: str, value: Any) -> Part:
+def part_of(kind: str, value: Any, places: int | None = None) -> Part:
+    """Return the part for an array or a number. `places` is how many sums a large one is cut down to."""
     tensor = arrays.values_of(value)
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
-    places = OUTPUT_SUMS if kind == OUTPUT else OTHER_SUMS
+    places = places or (OUTPUT_SUMS if kind == OUTPUT else OTHER_SUMS)
     if len(flat) <= places:
-        values = flat.to("cpu", torch.float64)
+        values = flat.detach().to("cpu", torch.float64)
         sums = values.nan_to_num(0, 0, 0)
         not_finite = (sums != values).sum()
     else:
         sums, not_finite = _summed(flat, places).cpu().split([places, 1])
     return Part(kind, tuple(tensor.shape), sums, int(not_finite), precision.epsilon(tensor))
+
+
+def update_of(value: Any, start: Part | None) -> Part:
+    """Return the part for how far an array has moved since its part was `start`."""
+    now = part_of(UPDATE, value)
+    if not start or start.shape != now.shape:
+        return now
+    return now._replace(sums=now.sums - start.sums, start=float(start.sums.norm()))
 
 
 def _numbers(owner: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -95,7 +107,7 @@ def carried_over(step: Function, named: Mapping[str, Any], restore: Callable[[],
     """Return the arrays that the step changes by their old values: an EMA, but no output buffer."""
 
     def sums() -> dict[str, torch.Tensor]:
-        return {name: _part(STATE, value).sums for name, value in named.items() if arrays.is_dense(value)}
+        return {name: part_of(STATE, value).sums for name, value in named.items() if arrays.is_dense(value)}
 
     restore()
     before = sums()
@@ -120,29 +132,26 @@ class Recorder:
     def __init__(self, uses: Uses, other_arrays: Mapping[str, Any]) -> None:
         self._uses = uses
         self._other_arrays = other_arrays
-        self._start = {name: _part(UPDATE, value) for name, value in self._arrays().items()}
+        self._start = {name: part_of(UPDATE, value) for name, value in self._arrays().items()}
 
     def _arrays(self) -> dict[str, Any]:
         named = {**self._other_arrays, **state.named_tensors(self._uses)}
         return {name: value for name, value in named.items() if arrays.is_dense(value)}
 
-    def _parts(self, result: Any) -> dict[str, Part]:
-        parts = {name: _part(OUTPUT, value) for name, value in answers.of_result(result).parts.items()}
+    def _parts(self, result: Any) -> Parts:
+        parts = {name: part_of(OUTPUT, value) for name, value in answers.of_result(result).parts.items()}
         named = self._arrays()
         for name, value in named.items():
-            now, start = _part(UPDATE, value), self._start.get(name)
-            if start and start.shape == now.shape:
-                now = now._replace(sums=now.sums - start.sums, start=float(start.sums.norm()))
-            parts[f"the update of {name}"] = now
+            parts[f"the update of {name}"] = update_of(value, self._start.get(name))
             # After an optimizer's step, the gradients are the program's own affair.
             if not self._uses.optimizers and getattr(value, "requires_grad", False) and value.is_leaf:
                 gradient = torch.zeros_like(value) if value.grad is None else value.grad
-                parts[answers.GRADIENT + name] = _part(STATE, gradient)
+                parts[answers.GRADIENT + name] = part_of(STATE, gradient)
         for name, value in of_trainers(
             self._uses, {id(value): name for name, value in named.items()}
         ).items():
             is_state = isinstance(value, torch.Tensor) and value.numel() > 1
-            parts[name] = _part(STATE if is_state else SETTING, value)
+            parts[name] = part_of(STATE if is_state else SETTING, value)
         return parts
 
     def record(self, step: Function, taken: int, checked: tuple[int, ...]) -> Trajectory:

@@ -13,13 +13,13 @@ import torch
 
 from slowcase import timing
 from slowcase.casebook import recording
-from slowcase.errors import UsageError, first_line, unknown
+from slowcase.errors import UsageError, first_line
 from slowcase.explaining import ranking
 from slowcase.gpu import flags
 from slowcase.model.measurements import Entry
 from slowcase.model.outcomes import Trial
 from slowcase.model.stats import Interval
-from slowcase.model.step import Step
+from slowcase.model.step import COMPILING, HOST_CODE, Step
 from slowcase.racing.checking.referee import Referee
 from slowcase.racing.contender import Contender
 from slowcase.racing.race import no_inputs
@@ -28,9 +28,18 @@ from slowcase.racing.staging.keeper import FirstCall, Keeper
 from slowcase.racing.staging.sightings import TRAINERS
 from slowcase.racing.staging.stage import Stage
 from slowcase.racing.staging.uses import Uses
-from slowcase.remedies import built_in, compile_cache, graphs, predicting, sides, trajectories
-from slowcase.remedies.built_in import Graph, Wrapper
-from slowcase.remedies.remedy import REACHABLE, Function, Remedy, Situation, offered
+from slowcase.remedies import built_in, compile_cache, predicting, sides, trajectories
+from slowcase.remedies.families import common, graphs
+from slowcase.remedies.remedy import (
+    REACHABLE,
+    Function,
+    Remedy,
+    Situation,
+    Wrapper,
+    apply,
+    offered,
+    situation_of,
+)
 from slowcase.remedies.sides import Side, TimedStep
 from slowcase.remedies.step_checks import Standard, Unchecked
 from slowcase.remedies.trajectories import Recorder
@@ -41,6 +50,7 @@ ANOTHER_STEP = "another step"  # the group of the user's remedies that take the 
 WORTH_COMBINING = 1.02
 CHECKED_STEPS, FEWER_CHECKED_STEPS = (1, 2, 4, 8), (1, 2, 4)
 LONG_STEP_US = 5e5  # from which the fewer are checked
+MOST_SKIPPED = 0.25  # of the step, in host code that a graph would not run
 LONGEST_FAILURE = 400
 FIXED_BATCH = "Profile it on one fixed batch"
 
@@ -55,20 +65,20 @@ def _users(name: str, given: Remedy | Callable[..., Any]) -> Remedy:
     parameters = inspect.signature(given).parameters.values()
     needs_an_argument = any(each.default is each.empty and each.kind in positional for each in parameters)
     if needs_an_argument or given is torch.compile:  # whose first argument has a default
-        return Wrapper(name, order=built_in.WRAPPERS, wrap=given)
-    return Wrapper(name, group=ANOTHER_STEP, order=built_in.ANOTHER_STEP, wrap=lambda _: given)
+        return Wrapper(name, order=common.WRAPPERS, wrap=given)
+    return Wrapper(name, group=ANOTHER_STEP, order=common.ANOTHER_STEP, wrap=lambda _: given)
 
 
-def _models(uses: Uses) -> dict[str, torch.nn.Module]:
-    """Return the step's models, by the names that a remedy's lines call them."""
-    models: dict[str, torch.nn.Module] = {}
-    for module in uses.modules:
-        name = uses.names[id(module)]
+def _by_name(objects: Sequence[Any], uses: Uses, noun: str) -> dict[str, Any]:
+    """Return models or optimizers by the names that a remedy's lines call them."""
+    named: dict[str, Any] = {}
+    for each in objects:
+        name = uses.names.get(id(each), "")
         reachable = REACHABLE.fullmatch(name)
-        if not reachable or reachable[1] in ("self", "step", type(module).__name__) or name in models:
-            name = f"model_{len(models) + 1}" if "model" in models else "model"
-        models[name] = module
-    return models
+        if not reachable or reachable[1] in ("self", "step", type(each).__name__) or name in named:
+            name = f"{noun}_{len(named) + 1}" if noun in named else noun
+        named[name] = each
+    return named
 
 
 def _refereed(step: Function, other: Function) -> Entry:
@@ -104,19 +114,15 @@ class Trials:
             raise self._first.error
         keeper.restore()
         self._arrays = dict(keeper.arrays)
-        self._models = _models(self._first.uses)
+        uses = self._first.uses
+        models = _by_name(uses.modules, uses, "model")
+        stepping = [each for each in uses.optimizers if isinstance(each, torch.optim.Optimizer)]
+        optimizers = _by_name(stepping, uses, "optimizer")
+        self._models = models | optimizers
         weights = [*state.named_tensors(self._first.uses).values(), *self._arrays.values()]
-        self._gpus = {weight.device.index for weight in weights if getattr(weight, "is_cuda", False)}
-        other_gpus = self._gpus - {torch.cuda.current_device()} if self._gpus else set()
-        self.situation = Situation(
-            on_gpu=summary.on_gpu,
-            operators={operation.name for operation in summary.operations},
-            families={operation.family for operation in summary.operations},
-            precisions={operation.precision for operation in summary.operations},
-            kinds={finding.kind for finding in ranking.of_a_step(summary)},
-            models=self._models,
-            device=min(other_gpus, default=None),
-        )
+        gpus = {weight.device.index for weight in weights if getattr(weight, "is_cuda", False)}
+        device = min(gpus - {torch.cuda.current_device()}, default=None) if gpus else None
+        self.situation = situation_of(summary, models=models, optimizers=optimizers, device=device)
 
     @cached_property
     def _standard(self) -> Standard | Unchecked:
@@ -137,9 +143,7 @@ class Trials:
 
     def _first_call_of(self, own: Sequence[Wrapper]) -> FirstCall:
         """Watch a call of the user's own remedies, which may bring models of their own."""
-        first = self._keeper.watch(
-            [part.wrap for part in own], lambda _: built_in.apply(own, self.step, {})()
-        )
+        first = self._keeper.watch([part.wrap for part in own], lambda _: apply(own, self.step, {})())
         if first.error:
             raise first.error
         uses, steps_uses = first.uses, self._first.uses
@@ -167,10 +171,9 @@ class Trials:
         # Another step may have buffers, or a model, of its own.
         if any(part.group == ANOTHER_STEP for part in parts):
             watched = self._carried_over if _share_weights(first.uses, self._first.uses) else {}
-        if isinstance(parts[-1], Graph):
-            with self._from_the_start():
-                eager = built_in.apply(own, self.step, {})
-                graphs.refuse_unless_safe(eager, self._keeper, self._summary, len(self._gpus))
+        skipped = self._summary.idle_us(HOST_CODE, COMPILING) / self._summary.wall_us
+        if graphs.GRAPH in parts and skipped > MOST_SKIPPED:
+            raise UsageError(f"a graph would skip the step's host code, which is {skipped:.0%} of it")
         with self._from_the_start():
             recorder = Recorder(first.uses, watched)
             step = TimedStep(parts, self.step, self._models)
@@ -211,7 +214,8 @@ class Trials:
         trial = Trial([part.name for part in parts], lowers_precision=lowers_precision)
         began = time.time()
         try:
-            self._try(parts, trial)
+            with graphs.refusals_raised():
+                self._try(parts, trial)
         except KeyboardInterrupt:
             compile_cache.remove_empty_files(since=began - 1)  # a file's time is coarser than the clock
             raise
@@ -232,13 +236,15 @@ def combinations(gains: Sequence[tuple[Remedy, Interval]]) -> list[list[Remedy]]
         if gain.points_above(1) and gain.ratio > WORTH_COMBINING:
             best[remedy.group or remedy.name] = remedy
     chosen = [remedy for remedy, _ in gains if remedy in best.values()]
-    graph = [remedy for remedy, _ in gains if isinstance(remedy, Graph) and remedy not in chosen]
+    graph = [remedy for remedy, _ in gains if remedy is graphs.GRAPH and remedy not in chosen]
     candidates = [chosen, chosen + graph] if graph else [chosen]
     return [sorted(parts, key=lambda remedy: remedy.order) for parts in candidates if len(parts) > 1]
 
 
 def _why_left_out(remedy: Remedy, situation: Situation) -> tuple[str, bool]:
     """Return why a remedy is not to be tried, if so, and whether that is a fault of its own."""
+    if remedy.needs_a_script:
+        return "it edits the source, and so needs a script", False
     try:
         return "" if remedy.applies(situation) else "it does not apply to this step and device", False
     except Exception as error:
@@ -253,13 +259,7 @@ def run(
     budget: float,
 ) -> list[Trial]:
     """Try the remedies on the step that `summary` describes. The other arguments are those of `verify`."""
-    known, failures = offered(built_in.BUILT_IN)
-    for name in only or ():
-        if name not in known | failures:
-            raise unknown("remedy", name, known)
-    if only is not None:
-        known = {name: remedy for name, remedy in known.items() if name in only}
-        failures = {name: failure for name, failure in failures.items() if name in only}
+    known, failures = offered(built_in.BUILT_IN, only)
     own = [_users(name, given) for name, given in more.items()]
     keeper = Keeper(keeps_variables=True)
     with flags.kept(), keeper.restoring():

@@ -49,9 +49,10 @@ class Text:
 
 @dataclass(frozen=True)
 class Source:
-    """Lines of Python to paste."""
+    """Lines to paste."""
 
     lines: str
+    language: str = "python"
 
     def text(self) -> str:
         return self.lines
@@ -62,7 +63,7 @@ class Source:
     def markdown(self) -> str:
         longest = max(map(len, re.findall("`+", self.lines)), default=0)
         fence = "`" * max(3, longest + 1)
-        return f"{fence}python\n{self.lines}\n{fence}"
+        return f"{fence}{self.language}\n{self.lines}\n{fence}"
 
 
 def _markdown_row(cells: Iterable[object]) -> str:

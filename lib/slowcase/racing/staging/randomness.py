@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -48,6 +49,10 @@ class RandomState:
             _bytes(get()) != _bytes(then)
             for (get, _, _), then in zip(self._sources, self._saved, strict=True)
         )
+
+    def digests(self) -> list[int]:
+        """Return a number for each generator's saved state."""
+        return [zlib.crc32(_bytes(state)) for state in self._saved]
 
     def restore(self) -> None:
         """Put every generator back to its saved state."""

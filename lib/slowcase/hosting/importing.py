@@ -3,20 +3,30 @@
 import sys
 import sysconfig
 from collections.abc import Callable
+from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from slowcase.profiling import loops
+from slowcase.hosting import loops
 
 # These are libraries even where they are installed from a checkout.
 LIBRARIES = ("torch", "functorch", "torchgen", "triton", "numpy", "slowcase", "slowcase_kernels")
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
+@cache
+def _holds_installed_packages(folder: Path) -> bool:
+    """Say whether pip has installed into the folder, as it does with --target too."""
+    return str(folder) != sys.path[0] and any(folder.glob("*.dist-info"))
+
+
 def _is_the_users(name: str, path: str) -> bool:
-    is_installed = "-packages/" in path or path.startswith(STANDARD_LIBRARY)
-    return not is_installed and name.partition(".")[0] not in LIBRARIES
+    if "-packages/" in path or path.startswith(STANDARD_LIBRARY) or name.partition(".")[0] in LIBRARIES:
+        return False
+    depth = name.count(".") + int(path.endswith("__init__.py"))
+    return not any(map(_holds_installed_packages, Path(path).parents[depth : depth + 1]))
 
 
 class _MarkingLoader(SourceFileLoader):

@@ -1,0 +1,134 @@
+"""Watch a step's operators, and note what each of the user's lines does that bears on a CUDA graph."""
+
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+from slowcase.gpu import torch_internals
+from slowcase.gpu.torch_internals import OperatorWatcher, pytree
+from slowcase.hosting import frames
+from slowcase.hosting.inventory import Kind, Line, Site, Upload
+
+PLAIN = (bool, int, float, str, type(None), torch.device, torch.dtype)
+COPIES = ("_to_copy", "copy_")
+MASKS = (torch.bool, torch.uint8)
+MOST_ITEMS = 64  # of a list or a dict that could be a batch
+UPLOADS, WAITS = "copies a tensor to the GPU", "waits for the GPU"
+
+
+def _tensors_in(values: Any) -> list[torch.Tensor]:
+    return [value for value in pytree.tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+def _has_a_shape_from_data(operator: Any, arguments: tuple[Any, ...]) -> bool:
+    """Say whether the host must read a tensor to know the size of this call's result."""
+    name = operator.overloadpacket.__name__
+    if name == "index" or "index_put" in name:
+        has_a_mask = any(index is not None and index.dtype in MASKS for index in arguments[1])
+        return has_a_mask and (name == "index" or arguments[2].numel() > 1)
+    return torch.Tag.dynamic_output_shape in operator.tags
+
+
+def _can_be_captured(optimizer: Any) -> bool:
+    return "capturable" in optimizer.defaults or type(optimizer) is torch.optim.SGD
+
+
+class LineWatcher(OperatorWatcher):
+    """Fills in `lines` and `uploads`. With no GPU, the CPU is taken for the step's device."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.lines: dict[tuple[str, int], Line] = {}
+        self.uploads: dict[Site, Upload] = {}
+        self._on_gpu = on_gpu
+        self._latest: set[Line] = set()  # that the last operator ran under
+
+    def _kind(self, value: Any) -> Kind:
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            return "model"
+        if isinstance(value, list | tuple | dict) and len(value) > MOST_ITEMS:
+            return "other"
+        leaves = [leaf for leaf in pytree.tree_leaves(value) if not isinstance(leaf, PLAIN)]
+        if not leaves:
+            return "plain"
+        if not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
+            return "other"
+        return "tensors" if all(leaf.is_cuda == self._on_gpu for leaf in leaves) else "host tensors"
+
+    def _obstacle(self, operator: Any, arguments: tuple[Any, ...], result: Any) -> str | None:
+        """Say why a graph could not hold this call."""
+        name = operator.overloadpacket.__name__
+        given, made = _tensors_in(arguments), _tensors_in(result)
+        if name in COPIES and made and given[-1].is_cuda != made[0].is_cuda:
+            if made[0].is_cuda:
+                return UPLOADS if name == "_to_copy" or given[-1].ndim else None
+            return "copies a tensor to the host"
+        if name == "lift_fresh":
+            return "makes a tensor of Python's values" if made[0].is_cuda or made[0].ndim else None
+        if self._on_gpu and not any(tensor.is_cuda for tensor in (*given, *made)):
+            is_random = torch.Tag.nondeterministic_seeded in operator.tags
+            is_work = is_random or any(tensor.numel() > 1 for tensor in made)
+            return "computes on the host" if is_work else None
+        if torch.Tag.data_dependent_output in operator.tags:
+            return f"{WAITS}, to read a value"
+        if _has_a_shape_from_data(operator, arguments):
+            return f"{WAITS}, since the size of {name}'s result depends on the data"
+        return None
+
+    def _line(self, frame: FrameType, caller: FrameType | None) -> Line:
+        key = frame.f_code.co_filename, frame.f_lineno
+        if key not in self.lines:
+            code, own = frame.f_code, frame.f_locals
+            names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *code.co_names)
+            variables = {name: self._kind(own[name]) for name in names if name in own}
+            called_from = (caller.f_code.co_filename, caller.f_lineno) if caller else None
+            self.lines[key] = Line(*key, called_from, variables)
+        return self.lines[key]
+
+    def saw(self, operator: Any, arguments: Any, result: Any) -> None:
+        stack = list(frames.outwards(torch_internals.main_threads_frame()))
+        users = list(filter(frames.is_users, stack))
+        if not users or operator.namespace == "profiler":
+            return
+        depths = {
+            frame.f_code.co_qualname: depth for depth, frame in enumerate(stack)
+        }  # the outermost of each
+        stepping = depths.get("Optimizer.profile_hook_step.<locals>.wrapper")
+        obstacle = self._obstacle(operator, arguments[0], result)
+        if stepping is not None:
+            optimizer = stack[stepping].f_locals["self"]
+            obstacle = None if _can_be_captured(optimizer) else f"steps a {type(optimizer).__name__}"
+        is_a_check = bool(obstacle) and any(
+            "torch/distributions/" in frame.f_code.co_filename for frame in stack
+        )
+        given = _tensors_in(arguments)
+        if obstacle == UPLOADS:
+            site = frames.site_of(users[0])
+            # Nothing but our own frames lies between a tensor's `to` and its caller.
+            between = stack[: stack.index(users[0])]
+            is_direct = all(
+                frame.f_globals["__name__"].startswith(("slowcase.", "torch._")) for frame in between
+            )
+            self.uploads[site] = Upload(site, given[-1].is_pinned(), is_direct)
+        where = f"{Path(users[0].f_code.co_filename).name}:{users[0].f_lineno}"
+        in_a_model = depths.get("Module._call_impl", -1)
+        in_backward = depths.get("_engine_run_backward")
+        is_backward = in_backward is not None and stack[in_backward + 1].f_code.co_name == "backward"
+        earlier, self._latest = self._latest, set()
+        for frame, caller in zip(users, [*users[1:], None], strict=True):
+            if stack.index(frame) < in_a_model:  # a model's own lines are never edited
+                continue
+            line = self._line(frame, caller)
+            self._latest.add(line)
+            line.runs += int(line not in earlier)
+            line.operators += int(not operator.is_view)
+            line.calls_a_model |= in_a_model >= 0
+            line.runs_backward |= is_backward
+            line.steps |= stepping is not None
+            line.reads_weights |= any(isinstance(tensor, torch.nn.Parameter) for tensor in given)
+            line.builds_gradients |= torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+            line.has_distribution_checks |= is_a_check
+            if obstacle and not is_a_check and f"{where} {obstacle}" not in line.obstacles:
+                line.obstacles.append(f"{where} {obstacle}")

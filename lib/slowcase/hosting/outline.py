@@ -1,0 +1,98 @@
+"""The outline of a script's run: how its time divides among its loops, and which of them makes its steps."""
+
+import os
+from dataclasses import dataclass, field
+
+from slowcase.hosting.loops import Place
+from slowcase.model.step import LoopTime
+
+FEWEST_TURNS = 4  # of a loop that can be profiled
+LONG_TURN_SECONDS = 2.0  # a loop round another, with turns this long, is over epochs
+NEARLY_ALL = 0.9  # of a loop's time; an inner loop that holds this much stands for it
+
+
+@dataclass
+class Loop:
+    """One of the user's loops, with those that run inside it, longest first."""
+
+    place: Place
+    turns: int
+    seconds: float  # of all its turns, at the pace of those that nothing slowed
+    training_steps: float = 0  # in one turn
+    inner: list["Loop"] = field(default_factory=list)
+
+    @property
+    def turn_seconds(self) -> float:
+        """The mean time of a turn."""
+        return self.seconds / max(1, self.turns)
+
+    def rows(self, depth: int = 0) -> list[LoopTime]:
+        """Return it and its inner loops as a profile lists them."""
+        inner = (row for loop in self.inner for row in loop.rows(depth + 1))
+        return [LoopTime(str(self.place), depth, self.turns, 1e6 * self.seconds), *inner]
+
+
+def _largest_within(loop: Loop) -> Loop:
+    """Return the loop, or the one inside it whose turns show its time as well and are shorter."""
+    if not loop.inner or 0 < loop.training_steps <= 1:
+        return loop
+    inner = loop.inner[0]
+    can_stand = loop.turns >= FEWEST_TURNS and loop.turn_seconds <= LONG_TURN_SECONDS
+    stands_for_it = loop.training_steps and inner.seconds >= NEARLY_ALL * loop.seconds
+    if inner.turns >= FEWEST_TURNS and (stands_for_it or not can_stand):
+        return _largest_within(inner)
+    return loop
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """How a script's steps are counted."""
+
+    loop: tuple[str, int] | None = None  # its path and first line; with none, training steps are counted
+    period: int = 1  # how many of them make one turn of the script's largest loop
+
+
+@dataclass
+class Outline:
+    """What one run of a script showed. A training step is a turn of the innermost loop in which one is made."""
+
+    main_file: str
+    has_ended: bool  # by itself; otherwise it has more steps than were seen
+    loops: list[Loop] = field(default_factory=list)  # the outermost ones, longest first
+    training_steps: int = 0
+    training_step_seconds: float = 0
+    device: str = "CPU"
+    host_bytes: int = 0  # at its peak
+    gpu_bytes: int = 0  # the same, as torch reserves it
+    free_gpu_bytes: int = 0  # if it were not running
+
+    @property
+    def trains(self) -> bool:
+        """Whether its optimizers make enough steps to go by."""
+        return self.training_steps >= FEWEST_TURNS
+
+    def largest_loop(self) -> Loop | None:
+        """Return the loop whose turns best show where the time goes. None if a framework's loop does."""
+        loops = self.loops
+        if self.trains:  # a loop before the training only sets it up
+            loops = [loop for loop in loops if loop.training_steps]
+        largest = _largest_within(loops[0]) if loops else None
+        return largest if largest and largest.turns >= FEWEST_TURNS else None
+
+    def loop_beyond_the_training_step(self) -> Loop | None:
+        """Return the largest loop, if a training step would miss a good part of it."""
+        loop = self.largest_loop()
+        if not (loop and self.trains) or 0 < loop.training_steps <= 1:
+            return None
+        training_seconds = self.training_steps * self.training_step_seconds
+        return loop if training_seconds < NEARLY_ALL * loop.seconds else None
+
+    def loop_at(self, path: str, line: int) -> Loop | None:
+        """Return the loop that begins at that line of that file, if it took any time to speak of."""
+        pending = list(self.loops)
+        while pending:
+            loop = pending.pop()
+            if loop.place.first_line == line and os.path.samefile(loop.place.path, path):
+                return loop
+            pending += loop.inner
+        return None

@@ -1,0 +1,111 @@
+"""What a statement of the user's did in the step that was watched, and whether a CUDA graph can hold it."""
+
+import ast
+from collections.abc import Sequence
+from pathlib import Path
+
+from slowcase.hosting.inventory import Inventory, Kind, Line
+from slowcase.hosting.line_watcher import UPLOADS
+from slowcase.remedies.editing.draft import SourceFile
+from slowcase.remedies.editing.liveness import reads
+
+JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Raise, ast.Yield, ast.YieldFrom, ast.Await)
+DECLARATIONS = (
+    ast.Global,
+    ast.Nonlocal,
+    ast.Delete,
+    ast.Import,
+    ast.ImportFrom,
+    ast.FunctionDef,
+    ast.ClassDef,
+)
+LOGGING = ("print", "append", "extend", "write")
+WITHOUT_EFFECTS = (
+    "zero_grad",
+    "size",
+    "numel",
+    "dim",
+    "len",
+    "requires_grad_",
+    "view",
+    "range",
+    "to",
+    "float",
+)
+
+
+def called_names(*nodes: ast.AST) -> set[str]:
+    """Return the last name of each thing that the nodes call."""
+    calls = [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
+    return {getattr(call.func, "attr", getattr(call.func, "id", "")) for call in calls}
+
+
+class Statements:
+    """The evidence about the statements of one file."""
+
+    def __init__(self, path: str, source: SourceFile, inventory: Inventory) -> None:
+        self.path = path
+        self.source = source
+        self._lines = {line.number: line for line in inventory.lines if line.path == path}
+        self._stepping = {number for file, number in inventory.stepping_lines if file == path}
+        self._uploads = {upload.site[1:] for upload in inventory.uploads if upload.site.path == path}
+
+    def place(self, statement: ast.stmt) -> str:
+        """Return how a message names its place."""
+        return f"{Path(self.path).name}:{statement.lineno}"
+
+    def lines_of(self, *statements: ast.stmt) -> list[Line]:
+        """Return the evidence for those of their lines that ran operators."""
+        numbers = (number for each in statements for number in range(each.lineno, (each.end_lineno or 0) + 1))
+        return [self._lines[number] for number in numbers if number in self._lines]
+
+    def holds_the_steps(self, statement: ast.stmt) -> bool:
+        """Say whether it is running when one step ends and the next begins."""
+        return any(statement.lineno <= number <= (statement.end_lineno or 0) for number in self._stepping)
+
+    def operators(self, *statements: ast.stmt) -> int:
+        """Return how many operators they ran, in the whole step."""
+        return sum(line.operators for line in self.lines_of(*statements))
+
+    def kind_at(self, name: str, number: int, scope_lines: Sequence[Line]) -> Kind | None:
+        """Say what a variable held at the first line with evidence from that one on, going round the loop."""
+        ordered = sorted(scope_lines, key=lambda line: (line.number < number, line.number))
+        return next((line.variables[name] for line in ordered if name in line.variables), None)
+
+    def uploads_in(self, statement: ast.stmt) -> dict[str, ast.Call] | None:
+        """Return its calls like `x.to(device)`, by variable. None if it uploads anything but variables."""
+        calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
+        uploads = {}
+        for call in (each for each in calls if (each.end_lineno, each.end_col_offset) in self._uploads):
+            if not (isinstance(call.func, ast.Attribute) and isinstance(call.func.value, ast.Name)):
+                return None
+            if call.func.attr not in ("to", "cuda") or call.func.value.id in reads(
+                *call.args, *call.keywords
+            ):
+                return None
+            uploads[call.func.value.id] = call
+        return uploads
+
+    def obstacles(self, statement: ast.stmt) -> list[str]:
+        """Say why a graph cannot hold it, whatever its variables. An upload can be made before the graph."""
+        lines, place = self.lines_of(statement), self.place(statement)
+        obstacles = [obstacle for line in lines for obstacle in line.obstacles]
+        if any(line.calls_a_model or line.builds_gradients for line in lines) and self.uploads_in(statement):
+            own = tuple(f"{Path(self.path).name}:{line.number} {UPLOADS}" for line in lines)
+            obstacles = [obstacle for obstacle in obstacles if obstacle not in own]
+        nodes = list(ast.walk(statement))
+        stores = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+        if obstacles:
+            return obstacles
+        if any(isinstance(node, JUMPS) for node in nodes):
+            return [f"{place} can leave the step early"]
+        if any(isinstance(node, DECLARATIONS) for node in nodes) or not self.source.has_own_lines(statement):
+            return [f"{place} cannot be moved into a function"]
+        is_bookkeeping = not lines and (
+            not called_names(statement) <= set(WITHOUT_EFFECTS)
+            or any(isinstance(n, ast.Subscript) for n in stores)
+        )
+        sets_an_attribute = any(isinstance(node, ast.Attribute) and node.attr != "grad" for node in stores)
+        if is_bookkeeping or sets_an_attribute or not called_names(statement).isdisjoint(LOGGING):
+            return [f"{place} has an effect on the host, which a graph would not repeat"]
+        return []

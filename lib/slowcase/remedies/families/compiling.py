@@ -1,0 +1,86 @@
+"""torch.compile, of the models or of their repeated blocks, and the static cache that lets `generate` use it."""
+
+from collections.abc import Callable
+from functools import partial
+
+from slowcase.explaining import kinds
+from slowcase.explaining.finding import Finding
+from slowcase.hosting.inventory import Call
+from slowcase.remedies.editing.draft import Draft
+from slowcase.remedies.families import common
+from slowcase.remedies.remedy import Remedy, Situation
+
+
+def _addresses(finding: Finding) -> bool:
+    if finding.kind == kinds.FAR_FROM_ITS_CEILING:
+        return not finding.operations[0].flops
+    fused = (kinds.MEMORY_BOUND_CHAINS, kinds.UNFUSED_ATTENTION)
+    rewritten = (kinds.LAYOUT_CONVERSIONS, kinds.UNCOALESCED_ACCESS, kinds.LOST_ALIGNMENT)
+    return finding.kind in (*fused, *rewritten) and not finding.kernel
+
+
+def _generating(draft: Draft) -> list[Call]:
+    """Return the step's calls of Hugging Face's `generate`."""
+    has_its_model = any("transformers.GenerationMixin" in model.classes for model in draft.inventory.models)
+    calls = draft.inventory.calls if has_its_model else []
+    return [call for call in calls if call.is_in_the_step and draft.name_called_at(call.site) == "generate"]
+
+
+def _compile(mode: str, by_blocks: bool, draft: Draft) -> None:
+    """Compile in place, so that the names in a checkpoint stay as they are."""
+    if _generating(draft):  # whose cache grows, so that each length would be compiled again
+        return
+    compiling = draft.inventory.compiling
+    for call in compiling:
+        if mode and not by_blocks and not call.made and not draft.keyword_at(call.site, "mode"):
+            draft.set_keyword(call.site, "mode", f'"{mode}"')
+    options = f'mode="{mode}"' if mode else ""
+    is_compiled = any(call.takes_a_model or call.made for call in compiling)
+    for model in draft.inventory.models if not is_compiled else ():
+        if not by_blocks:
+            draft.set_up_model(model, f"{model.expression}.compile({options})")
+        elif model.blocks:
+            block = (
+                "block"
+                if "block" not in draft.sources[model.path].names
+                else draft.unused_name(model.path, "repeated_block")
+            )
+            draft.set_up_model(
+                model, f"for {block} in {model.expression}{model.blocks}:\n    {block}.compile({options})"
+            )
+
+
+def _remedy(
+    name: str, applies: Callable[[Situation], bool], mode: str = "", by_blocks: bool = False
+) -> Remedy:
+    lines = "" if mode or by_blocks else "step = torch.compile(step)"
+    edit = partial(_compile, mode, by_blocks)
+    return Remedy(name, lines, applies, _addresses, group=common.COMPILER, order=common.COMPILERS, edit=edit)
+
+
+def _use_a_static_cache(draft: Draft) -> None:
+    for call in _generating(draft):
+        if not draft.keyword_at(call.site, "past_key_values"):
+            draft.set_keyword(call.site, "cache_implementation", '"static"')
+
+
+COMPILE = _remedy("torch.compile", lambda situation: True)
+BLOCKS = _remedy("compiled blocks", lambda situation: True, by_blocks=True)
+REDUCE_OVERHEAD = _remedy(
+    "reduce-overhead",
+    lambda situation: situation.on_gpu and situation.idle_share >= common.MOSTLY_IDLE,
+    mode="reduce-overhead",
+)
+MAX_AUTOTUNE = _remedy(
+    "max-autotune",
+    lambda situation: situation.on_gpu and situation.idle_share < common.MOSTLY_IDLE and situation.has_long,
+    mode="max-autotune-no-cudagraphs",
+)
+STATIC_CACHE = Remedy(
+    "static cache",
+    applies=common.has_an_idle_gpu,
+    addresses=common.about(kinds.LAUNCH_BOUND),
+    group=common.COMPILER,
+    order=common.COMPILERS,
+    edit=_use_a_static_cache,
+)

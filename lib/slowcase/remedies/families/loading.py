@@ -1,0 +1,53 @@
+"""Loading data: more workers, and copies to the GPU that the host does not wait for."""
+
+import os
+
+from slowcase.explaining import kinds
+from slowcase.hosting.inventory import Call
+from slowcase.remedies.editing.draft import Draft
+from slowcase.remedies.families import common
+from slowcase.remedies.remedy import Remedy
+
+MOST_WORKERS = 12
+
+
+def _loaders(draft: Draft) -> list[Call]:
+    """Return the calls that made a DataLoader which the steps read."""
+    return [call for call in draft.inventory.making("torch.DataLoader") if call.settings["is_read"]]
+
+
+def _add_workers(draft: Draft) -> None:
+    workers = min(MOST_WORKERS, max(2, 3 * len(os.sched_getaffinity(0)) // 4))
+    for call in _loaders(draft):
+        # Each worker would read all of a stream, unless the dataset shares it out itself.
+        if call.settings["num_workers"] < workers and not call.settings["is_a_stream"]:
+            draft.set_keyword(call.site, "num_workers", str(workers))
+    for call in draft.inventory.making(common.TRAINING_ARGUMENTS):
+        if call.settings["dataloader_num_workers"] < workers and not draft.inventory.reads_a_stream:
+            draft.set_keyword(call.site, "dataloader_num_workers", str(workers))
+
+
+def _pin(draft: Draft) -> None:
+    loaders = _loaders(draft)
+    for call in loaders:
+        if not call.settings["pin_memory"]:
+            draft.set_keyword(call.site, "pin_memory", "True")
+    for upload in draft.inventory.uploads:
+        # A pinned buffer of the user's own could be filled again while its copy is still waiting.
+        is_safe = not upload.is_pinned or any(call.settings["pin_memory"] for call in loaders)
+        if is_safe and draft.name_called_at(upload.site) in ("to", "cuda") and upload.is_of_a_tensor:
+            draft.set_keyword(upload.site, "non_blocking", "True")
+
+
+WORKERS = Remedy(
+    "DataLoader workers",
+    applies=lambda situation: kinds.HOST_CODE in situation.kinds,
+    addresses=common.about(kinds.HOST_CODE),
+    edit=_add_workers,
+)
+PINNING = Remedy(
+    "non-blocking copies",
+    applies=common.has_an_idle_gpu,
+    addresses=common.about(kinds.PAGEABLE_COPIES),
+    edit=_pin,
+)

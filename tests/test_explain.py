@@ -23,7 +23,7 @@ from slowcase.model import chrome
 from slowcase.model.measurements import Case, Entry
 from slowcase.model.outcomes import Counters
 from slowcase.profiling.result import Profile
-from slowcase.racing import ncu
+from slowcase.racing import kernel_finder, ncu
 from slowcase.racing.kernel_finder import KernelFinder
 from slowcase.results.explanation import explain
 from slowcase.results.result import Result
@@ -355,3 +355,14 @@ def test_a_new_investigation_runs_records_replays_and_is_never_overwritten(tmp_p
         2
     ] * 5
     assert Path("mine.ipynb").read_text() == "my edits"
+
+
+@pytest.mark.parametrize("symbol", ["turn", "_Z4turnPfi"])
+def test_a_cupy_kernel_is_rebuilt_however_many_other_sources_hold_its_name_inside_a_word(symbol, monkeypatch):
+    raw_module = type("RawModule", (), {"__module__": "cupy", "options": (), "name_expressions": None})
+    modules = [raw_module() for _ in range(2 * kernel_finder.MOST_REBUILT)]
+    for module in modules:
+        module.code = "__global__ void other() { return; }"
+    modules[-1].code = "__global__ void turn(float*, int) {}"
+    monkeypatch.setattr(kernel_finder, "_as_cupy_builds", lambda source, *_: source.encode())
+    assert list(KernelFinder().rebuilds(symbol, b"", "sm_90")) == [modules[-1].code.encode()]

@@ -23,7 +23,10 @@ from slowcase_kernels.remedy import PATCH
     ],
 )
 def test_it_applies_on_a_gpu_to_what_our_kernels_cure(on_gpu, operators, kinds, applies):
-    assert PATCH["applies"](SimpleNamespace(on_gpu=on_gpu, operators=operators, kinds=kinds)) is applies
+    step = SimpleNamespace(on_gpu=on_gpu, operators=operators, kinds=kinds, idle_share=0.1)
+    assert PATCH["applies"](step) is applies
+    step.idle_share = 0.9
+    assert PATCH["applies"](step) is (applies and bool(kinds))
 
 
 def test_its_lines_call_the_old_step_inside_a_patch(monkeypatch):

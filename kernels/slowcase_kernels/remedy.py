@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 # The kinds of finding that our kernels can cure.
 CURED_KINDS = frozenset({"lost alignment", "layout conversions", "uncoalesced access"})
+MOSTLY_IDLE = 0.5  # of a step, at which faster kernels win nothing
 
 LINES = """\
 from slowcase_kernels import patch
@@ -32,10 +33,15 @@ class ProfiledStep(Protocol):
     def kinds(self) -> set[str]:
         """The kinds of its findings, such as "lost alignment"."""
 
+    @property
+    def idle_share(self) -> float:
+        """The share of its time in which the GPU waits for the host."""
+
 
 def applies(step: ProfiledStep) -> bool:
-    """Say whether `patch()` is worth a race: on a GPU, for a step with a cat or a finding that it cures."""
-    return step.on_gpu and ("aten::cat" in step.operators or not CURED_KINDS.isdisjoint(step.kinds))
+    """Say whether `patch()` is worth a race: for a finding that it cures, or a cat on a GPU that is kept busy."""
+    has_a_cat = "aten::cat" in step.operators and step.idle_share < MOSTLY_IDLE
+    return step.on_gpu and (has_a_cat or not CURED_KINDS.isdisjoint(step.kinds))
 
 
 PATCH: dict[str, Any] = {"name": "patch()", "lines": LINES, "setup": SETUP, "applies": applies}

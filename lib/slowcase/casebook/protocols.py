@@ -42,7 +42,7 @@ PROTOCOLS = {
     "profiles": Protocol(
         "the profiler",
         number="2",
-        fingerprint="a26fe07ba22c360c2abb3000",
+        fingerprint="d2346f289a32d2d4958b78c6",
         files="""gpu/ceilings.py
         tracing/host.py tracing/idle.py tracing/launched.py tracing/pace.py tracing/patterns.py
         tracing/summary.py tracing/watch.py tracing/work.py
@@ -52,7 +52,7 @@ PROTOCOLS = {
     "scripts": Protocol(
         "the racing of scripts",
         number="1",
-        fingerprint="bc1a1db2cae4e481d9c85b2c",
+        fingerprint="db9b47f49652a73478833497",
         files="""remedies/tolerance.py remedies/scripts/heat.py remedies/scripts/judging.py
         remedies/scripts/plan.py remedies/scripts/side.py remedies/scripts/stopwatch.py""",
     ),

@@ -16,7 +16,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
 __all__ = ["SPIN_KERNEL", "OperatorWatcher", "has_compiler", "is_profiling", "pytree", "spin"]
 SPIN_KERNEL = "spin_kernel"
@@ -106,13 +106,15 @@ def compilers_cache() -> Path:
 
 
 @contextmanager
-def fetching_batches_through(wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    """Make every DataLoader that has workers fetch its batches through `wrapper`.
+def fetching_batches_through(
+    wrapper: Callable[[Callable[[], Any]], Any], only_from_workers: bool = True
+) -> Iterator[None]:
+    """Make every DataLoader, or each that has workers, fetch its batches through `wrapper`.
 
     The wrapper is given a function that fetches one batch, and must return that batch.
     """
-    kind = _MultiProcessingDataLoaderIter
-    fetch = kind.__next__
+    kind = _MultiProcessingDataLoaderIter if only_from_workers else _BaseDataLoaderIter
+    fetch: Any = kind.__next__
     with mock.patch.object(kind, "__next__", lambda batches: wrapper(lambda: fetch(batches))):
         yield
 

@@ -1,5 +1,6 @@
 """Watch a step's operators, and note what each of the user's lines does that bears on a CUDA graph."""
 
+import sys
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -43,6 +44,7 @@ class LineWatcher(OperatorWatcher):
         self.lines: dict[tuple[str, int], Line] = {}
         self.uploads: dict[Site, Upload] = {}
         self._on_gpu = on_gpu
+        self._counting: Line | None = None
         self._latest: set[Line] = set()  # that the last operator ran under
 
     def _kind(self, value: Any) -> Kind:
@@ -87,7 +89,21 @@ class LineWatcher(OperatorWatcher):
             self.lines[key] = Line(*key, called_from, variables)
         return self.lines[key]
 
+    def only_count(self, frame: FrameType | None) -> None:
+        """Just count operators, for the frame's line, until this is called with None. It is ten times faster."""
+        users = list(filter(frames.is_users, frames.outwards(frame)))
+        self._counting = self._line(users[0], users[1] if users[1:] else None) if users else None
+
     def saw(self, operator: Any, arguments: Any, result: Any) -> None:
+        if self._counting:
+            self._counting.operators += int(not operator.is_view)
+            return
+        following = sys.getprofile()
+        sys.setprofile(None)  # or it would be told of each of our own calls
+        self._note(operator, arguments, result)
+        sys.setprofile(following)
+
+    def _note(self, operator: Any, arguments: Any, result: Any) -> None:
         stack = list(frames.outwards(torch_internals.main_threads_frame()))
         users = list(filter(frames.is_users, stack))
         if not users or operator.namespace == "profiler":

@@ -5,22 +5,24 @@ import statistics
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from slowcase.gpu import devices, machine
+from slowcase.gpu import devices, machine, torch_internals
 from slowcase.hosting import memory
 from slowcase.hosting.loops import Listener, Place
-from slowcase.hosting.outline import FEWEST_TURNS, Loop, Outline
+from slowcase.hosting.outline import FEWEST_TURNS, NEARLY_ALL, Loop, Outline
 from slowcase.hosting.training import Hooks
 
 MOST_KEPT = 512  # of the latest turns of a loop
 HOT_SECONDS = 50e-6  # a turn or a whole loop this short would be slowed by being timed
 TURNS_TO_JUDGE = 8  # before a loop is taken to be hot
-# How long an outline follows the training, or with none so far, one loop. That loop may only prepare the data.
-TRAINING_SECONDS, LOOP_SECONDS = 5.0, 20.0
+# How long an outline follows steady training, or with none so far, one loop, which may only prepare the data.
+TRAINING_SECONDS, LOOP_SECONDS = 3.0, 15.0
 LEAST_SHARE = 0.01  # of the time of the loop round it, for a loop to be listed
 
 
@@ -64,6 +66,35 @@ class Record:
         return [turn for turn in self.latest if turn.is_steady] or list(self.latest)
 
 
+class Repeats:
+    """The times from each occurrence of something to the next. The first two are its warm-up."""
+
+    def __init__(self) -> None:
+        self.steady_count = 0
+        self.steady_seconds = 0.0
+        self._latest: deque[float] = deque(maxlen=MOST_KEPT)
+        self._count = 0
+        self._last_at = 0.0
+        self._last_stamp: int | None = None
+
+    def add(self, stamp: int | None) -> bool:
+        """Count one now, and say whether the time since the last is steady, as two equal stamps show."""
+        now = time.perf_counter()
+        is_steady = self._count >= 2 and stamp is not None and stamp == self._last_stamp
+        if self._count:
+            self._latest.append(now - self._last_at)
+        if is_steady:
+            self.steady_count += 1
+            self.steady_seconds += now - self._last_at
+        self._count, self._last_at, self._last_stamp = self._count + 1, now, stamp
+        return is_steady
+
+    @property
+    def usual_seconds(self) -> float:
+        """The median time between two."""
+        return statistics.median(self._latest or [0])
+
+
 class LoopClock(Listener, Hooks):
     """Follows which loops are running. A training step ends with the turn in which an optimizer stepped.
 
@@ -73,14 +104,15 @@ class LoopClock(Listener, Hooks):
     def __init__(self, on_enough: Callable[[], None] | None = None) -> None:
         Hooks.__init__(self)
         self._on_enough = on_enough
-        self._warm_since = math.inf  # the end of the second training step
         self.training_steps = 0
         self.is_disturbed = False  # by a profiler
         self._disturbances = 0
         self._visits: list[Visit] = []
         self._records: dict[Place, Record] = {}
         self._stepped: set[int] = set()  # the optimizers of the training step that is under way
-        self._step_ends: deque[float] = deque(maxlen=MOST_KEPT)
+        self._steps = Repeats()
+        self._fetches = Repeats()  # of a batch from a DataLoader
+        self._loading_seconds = 0.0  # within those that are steady
 
     def is_compiling(self) -> bool:
         return torch.compiler.is_compiling()
@@ -99,15 +131,36 @@ class LoopClock(Listener, Hooks):
             return
         self._stepped.clear()
         self.training_steps += 1
-        self._step_ends.append(time.perf_counter())
+        self._steps.add(self._stamp())
         for visit in self._visits:
             visit.turn.training_steps += 1
-        if self.training_steps == 2:
-            self._warm_since = time.perf_counter()
         self.after_training_step(place)
-        is_long_enough = time.perf_counter() - self._warm_since > TRAINING_SECONDS
-        if self._on_enough and self.training_steps >= 2 * FEWEST_TURNS and is_long_enough:
+        if self._on_enough and self._has_seen_enough_training():
             self._on_enough()
+
+    def _stamp(self) -> int | None:
+        """Return a number that is the same at two moments only if nothing has disturbed the time between."""
+        return None if self.is_disturbed else self._disturbances
+
+    def _has_seen_enough_training(self) -> bool:
+        steps = self._steps
+        if steps.steady_seconds < TRAINING_SECONDS or steps.steady_count < FEWEST_TURNS:
+            return False
+        # Where much of the time is between the usual steps, it takes several turns of an outer loop to tell.
+        is_uneven = steps.steady_count * steps.usual_seconds < NEARLY_ALL * steps.steady_seconds
+        needs_turns = is_uneven and len(self._visits) > 1 and self._visits[0].turns <= 2 * FEWEST_TURNS
+        return not needs_turns or steps.steady_seconds > LOOP_SECONDS
+
+    def _fetched(self, fetch: Callable[[], Any]) -> Any:
+        began = time.perf_counter()
+        batch = fetch()
+        if self.is_the_main_thread() and self._fetches.add(self._stamp()):
+            self._loading_seconds += time.perf_counter() - began
+        return batch
+
+    def timing_loaders(self) -> AbstractContextManager[None]:
+        """Return a context in which the time that DataLoaders take is counted, for the outline."""
+        return torch_internals.fetching_batches_through(self._fetched, only_from_workers=False)
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
         if id(optimizer) in self._stepped:  # a framework's loop runs inside the user's
@@ -217,9 +270,8 @@ class LoopClock(Listener, Hooks):
             loop for loop in loops if loop.training_steps or loop.seconds >= LEAST_SHARE * loops[0].seconds
         ]
         outline = Outline(main_file, has_ended, loops, self.training_steps, host_bytes=memory.peak_bytes())
-        ends = list(self._step_ends)
-        if len(ends) > 1:
-            outline.training_step_seconds = statistics.median(map(float.__sub__, ends[1:], ends))
+        outline.training_step_seconds = self._steps.usual_seconds
+        outline.loading_share = self._loading_seconds / (self._fetches.steady_seconds or math.inf)
         device = devices.fullest()
         outline.device = machine.this_cpu().name if device is None else torch.cuda.get_device_name(device)
         if device is not None:

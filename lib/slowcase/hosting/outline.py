@@ -8,6 +8,7 @@ from slowcase.model.step import LoopTime
 
 FEWEST_TURNS = 4  # of a loop that can be profiled
 LONG_TURN_SECONDS = 2.0  # a loop round another, with turns this long, is over epochs
+HALF = 0.5
 NEARLY_ALL = 0.9  # of a loop's time; an inner loop that holds this much stands for it
 
 
@@ -61,6 +62,7 @@ class Outline:
     loops: list[Loop] = field(default_factory=list)  # the outermost ones, longest first
     training_steps: int = 0
     training_step_seconds: float = 0
+    loading_share: float = 0  # of the time from one batch to the next, that is spent in a DataLoader
     device: str = "CPU"
     host_bytes: int = 0  # at its peak
     gpu_bytes: int = 0  # the same, as torch reserves it
@@ -86,6 +88,18 @@ class Outline:
             return None
         training_seconds = self.training_steps * self.training_step_seconds
         return loop if training_seconds < NEARLY_ALL * loop.seconds else None
+
+    def loop_of_several_steps(self) -> Loop | None:
+        """Return the loop whose turn has several training steps and much else, such as a rollout."""
+        loop = next((loop for loop in self.loops if loop.training_steps), None)
+        while loop and loop.training_steps > 1:
+            inner = next((inner for inner in loop.inner if inner.training_steps), None)
+            most_training = NEARLY_ALL if loop.turn_seconds <= LONG_TURN_SECONDS else HALF
+            has_turns = loop.turns >= (FEWEST_TURNS if self.has_ended else 2)
+            if inner and has_turns and inner.seconds < most_training * loop.seconds:
+                return loop
+            loop = inner
+        return None
 
     def loop_at(self, path: str, line: int) -> Loop | None:
         """Return the loop that begins at that line of that file, if it took any time to speak of."""

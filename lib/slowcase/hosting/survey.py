@@ -1,6 +1,7 @@
 """Take a running script's inventory: follow its calls from the start, and watch one step closely."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum
@@ -17,6 +18,8 @@ from slowcase.hosting.line_watcher import LineWatcher
 from slowcase.hosting.loops import Place
 from slowcase.hosting.outline import Stepping
 from slowcase.hosting.step_counter import StepCounter
+
+WATCHED_TURNS = 4
 
 
 def _receiver(frame: FrameType) -> Any:
@@ -36,6 +39,8 @@ class Survey(StepCounter):
         self._watcher = LineWatcher(on_gpu)
         self._watching = ExitStack()
         self._is_in_the_step = False
+        self._turns = Counter[Place]()
+        self._skipped: Place | None = None
         self._calls: dict[
             tuple[CodeType, int], Call
         ] = {}  # by instruction, since a `with` can end where one does
@@ -106,6 +111,16 @@ class Survey(StepCounter):
                     return
         if id(module) in self._assignments:
             self._models[module] = naming.described(module, *self._assignments[id(module)], True)
+
+    def tick(self, place: Place, is_last: bool = False) -> bool:
+        """Watch only the first few turns of a loop within the step, since the rest are alike."""
+        if self._skipped and not self._skipped.running_frame() and place != self._skipped:  # it has returned
+            self._turns[self._skipped], self._skipped = 0, None
+        if self._is_in_the_step and self._skipped in (None, place) and self.can_act():
+            self._turns[place] = 0 if is_last else self._turns[place] + 1
+            self._skipped = place if self._turns[place] > WATCHED_TURNS else None
+            self._watcher.only_count(place.running_frame() if self._skipped else None)
+        return super().tick(place, is_last) or self._is_in_the_step
 
     def after_step(self, place: Place | None) -> None:
         if self.steps == self._period:

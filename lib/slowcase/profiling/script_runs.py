@@ -50,6 +50,7 @@ class BySteps:
             is_brief=self._is_brief,
         )
         self._stack = ExitStack()
+        self._stack.enter_context(self._finder.timing_loaders())
         self._stack.enter_context(self._finder.loaders.running())
         self._stack.enter_context(self._finder.running())
         loops.listener = self._finder

@@ -38,12 +38,13 @@ def speed_up(
         step, outline = profiling.Runs(script, chosen, is_brief=True).protected()
         if not outline:
             raise UsageError(f"{script.name} does not import torch, and all of the remedies are for torch.")
+        working = "the GPU is busy" if step.on_gpu else "torch's operators run"
         progress.say(
-            f"A step takes {duration(step.wall_us)}, with {step.device} busy for {step.busy_us / step.wall_us:.0%}"
+            f"A step takes {duration(step.wall_us)}, and {working} for {step.busy_us / step.wall_us:.0%} of it"
         )
-        request = search.Request(
-            [*more, *known.values()], 60 * minutes, lowers_precision, chosen and outline.loop_at(*chosen)
-        )
-        result = search.search(script, step, outline, request, progress)
+        remedies = [*more, *known.values()]
+        timed = outline.loop_at(*chosen) if chosen else None
+        request = search.Request(script, step, outline, remedies, 60 * minutes, lowers_precision, timed)
+        result = search.search(request, progress)
     result.obstacles |= {name: [failure] for name, failure in failures.items()}
     return step, result

@@ -1,6 +1,7 @@
 """Watch one call of a contender for the kernels and tensors that it touches, and any compiler."""
 
 import gc
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -38,13 +39,21 @@ def _is_cupys(value: object) -> bool:
     return type(value).__name__ in CUPYS and type(value).__module__.startswith("cupy")
 
 
+def _defines(source: str, symbol: str) -> bool:
+    """Say whether the source names the symbol's function, as a whole word: "turn" is not in "return"."""
+    name = symbol
+    if mangled := re.match(r"_Z\D*(\d+)", symbol):  # which gives the length of its first name, and then that
+        name = symbol[mangled.end() :][: int(mangled[1])]
+    return name.startswith("_GLOBAL__N") or bool(re.search(rf"\b{re.escape(name)}\b", source))
+
+
 def _cupy_sources(kernel: Any, symbol: str) -> Iterator[tuple[str, tuple[str, ...], Any]]:
     """Yield a CuPy kernel's sources that may hold the symbol, each with its options and templates' names."""
     if type(kernel).__name__ == "RawKernel":
         if kernel.code and kernel.name == symbol:
             yield kernel.code, kernel.options, kernel.__getstate__()["name_expressions"]
     elif type(kernel).__name__ == "RawModule":
-        if kernel.code and (symbol.startswith("_Z") or symbol in kernel.code):
+        if kernel.code and _defines(kernel.code, symbol):
             yield kernel.code, kernel.options, kernel.name_expressions
     elif symbol.startswith(kernel.name):
         options = getattr(kernel, "options", None) or getattr(kernel, "kwargs", {}).get("options", ())
@@ -131,7 +140,9 @@ class KernelFinder:
         for kernel in likeliest_first[:MOST_REBUILT]:
             with suppress(UsageError):
                 yield nvidia.compile_source(kernel.source, arch, ["-std=c++17", "-lineinfo"])
-        sources = (source for kernel in self._cupys() for source in _cupy_sources(kernel, symbol))
+        # CuPy has modules of its own, which must not use up the tries before a kernel of that very name.
+        cupys = sorted(self._cupys(), key=lambda kernel: getattr(kernel, "name", None) != symbol)
+        sources = (source for kernel in cupys for source in _cupy_sources(kernel, symbol))
         yield from filter(None, (_as_cupy_builds(*source, arch) for source in islice(sources, MOST_REBUILT)))
 
     def code(self, name: str, registers: int, arch: str) -> Code | None:

@@ -34,8 +34,9 @@ class Situation:
     device: int | None = None  # its GPU, if that is not the current one
     is_combined: bool = False  # whether other remedies are applied before this one
     idle_share: float = 0  # of its wall time
+    loading_share: float = 0  # of a script's time, that is spent in a DataLoader
     is_a_script: bool = False  # and so has no `models` or `optimizers`, which are in its own process
-    has_long: bool = False  # whether the user has given the search ten minutes or more
+    minutes: float = 0  # that the user has given the search of a script
 
 
 def situation_of(step: Step, **more: Any) -> Situation:

@@ -14,7 +14,6 @@ from slowcase.remedies.editing.statements import JUMPS, Statements
 DECORATOR = "@slowcase_kernels.graphed"
 FEWEST_OPERATORS = 12  # in one call; a replay costs the host about as much as half of these
 MOST_OPERATORS = 20_000
-LEAST_SHARE = 0.02  # of the step's operators
 
 
 @dataclass
@@ -249,7 +248,6 @@ def extract_all(draft: Draft) -> tuple[list[Line], list[str]]:
     lines = {(line.path, line.number): line for line in inventory.lines}
     files = {path: Statements(path, draft.sources[path], inventory) for path, _ in lines}
     trains = any(line.runs_backward for line in lines.values())
-    least = LEAST_SHARE * sum(line.operators for line in lines.values() if not line.caller)
 
     def callers(line: Line) -> list[Line]:
         chain = [line]
@@ -278,9 +276,8 @@ def extract_all(draft: Draft) -> tuple[list[Line], list[str]]:
         )
         search = ScopeSearch(file, path, is_entered_once, trains)
         for segment, loops in search.segments():
-            if file.operators(*segment.all) >= least:
-                draft.extract(line.path, search.extraction(segment, loops, draft))
-                draft.needs_import(line.path, "slowcase_kernels")
-                graphed += file.lines_of(*segment.all)
+            draft.extract(line.path, search.extraction(segment, loops, draft))
+            draft.needs_import(line.path, "slowcase_kernels")
+            graphed += file.lines_of(*segment.all)
         obstacles += search.obstacles
     return graphed, list(dict.fromkeys(obstacles))

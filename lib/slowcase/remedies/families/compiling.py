@@ -6,9 +6,12 @@ from functools import partial
 from slowcase.explaining import kinds
 from slowcase.explaining.finding import Finding
 from slowcase.hosting.inventory import Call
-from slowcase.remedies.editing.draft import Draft
+from slowcase.remedies.editing.draft import Blocked, Draft
 from slowcase.remedies.families import common
 from slowcase.remedies.remedy import Remedy, Situation
+
+GRAPHING = "reduce-overhead"
+LONG_MINUTES = 10  # from which there is time for the slowest mode
 
 
 def _addresses(finding: Finding) -> bool:
@@ -30,6 +33,9 @@ def _compile(mode: str, by_blocks: bool, draft: Draft) -> None:
     """Compile in place, so that the names in a checkpoint stay as they are."""
     if _generating(draft):  # whose cache grows, so that each length would be compiled again
         return
+    trainers = draft.inventory.making(common.TRAINING_ARGUMENTS)
+    if mode == GRAPHING and any(call.settings["gradient_accumulation_steps"] > 1 for call in trainers):
+        raise Blocked("its graphs would overwrite the gradients that the Trainer accumulates")
     compiling = draft.inventory.compiling
     for call in compiling:
         if mode and not by_blocks and not call.made and not draft.keyword_at(call.site, "mode"):
@@ -69,11 +75,13 @@ BLOCKS = _remedy("compiled blocks", lambda situation: True, by_blocks=True)
 REDUCE_OVERHEAD = _remedy(
     "reduce-overhead",
     lambda situation: situation.on_gpu and situation.idle_share >= common.MOSTLY_IDLE,
-    mode="reduce-overhead",
+    mode=GRAPHING,
 )
 MAX_AUTOTUNE = _remedy(
     "max-autotune",
-    lambda situation: situation.on_gpu and situation.idle_share < common.MOSTLY_IDLE and situation.has_long,
+    lambda situation: (
+        situation.on_gpu and situation.idle_share < common.MOSTLY_IDLE and situation.minutes >= LONG_MINUTES
+    ),
     mode="max-autotune-no-cudagraphs",
 )
 STATIC_CACHE = Remedy(

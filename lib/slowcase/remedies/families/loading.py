@@ -6,7 +6,7 @@ from slowcase.explaining import kinds
 from slowcase.hosting.inventory import Call
 from slowcase.remedies.editing.draft import Draft
 from slowcase.remedies.families import common
-from slowcase.remedies.remedy import Remedy
+from slowcase.remedies.remedy import Remedy, Situation
 
 MOST_WORKERS = 12
 
@@ -39,15 +39,20 @@ def _pin(draft: Draft) -> None:
             draft.set_keyword(upload.site, "non_blocking", "True")
 
 
+def _waits_for_copies(situation: Situation) -> bool:
+    copies = situation.loading_share > 0 or kinds.PAGEABLE_COPIES in situation.kinds
+    return copies and common.has_an_idle_gpu(situation)
+
+
 WORKERS = Remedy(
     "DataLoader workers",
-    applies=lambda situation: kinds.HOST_CODE in situation.kinds,
+    applies=lambda situation: situation.loading_share >= common.NOTICEABLY_IDLE,
     addresses=common.about(kinds.HOST_CODE),
     edit=_add_workers,
 )
 PINNING = Remedy(
     "non-blocking copies",
-    applies=common.has_an_idle_gpu,
+    applies=_waits_for_copies,
     addresses=common.about(kinds.PAGEABLE_COPIES),
     edit=_pin,
 )

@@ -147,7 +147,7 @@ class Arena:
 
     def __init__(self, outline: Outline) -> None:
         self.capacity = _capacity(outline)
-        self._most_starting = max(2, 3 * len(os.sched_getaffinity(0)) // 4)
+        self.most_starting = max(2, 3 * len(os.sched_getaffinity(0)) // 4)
         self._runs: list[Run] = []
         self._is_reserved = False
         self._began = time.time()
@@ -179,7 +179,7 @@ class Arena:
         for run in dict.fromkeys(queued):
             alive = [other for other in self._runs if other.is_alive]
             running = sum(other.is_running for other in alive)
-            has_room = len(alive) < self.capacity and running < self._most_starting
+            has_room = len(alive) < self.capacity and running < self.most_starting
             # With nothing running, no room will come free, and a guess about memory must not end the race.
             if not self._is_reserved and (has_room or (run in awaited and not running)):
                 run.start()

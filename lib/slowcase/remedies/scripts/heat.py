@@ -19,10 +19,20 @@ CROWDED = re.compile(
     r"out of memory|OutOfMemory|ALLOC_FAILED|address already in use|EADDRINUSE|signal 9", re.I
 )
 OUT_OF_TIME = "the time ran out before it had warmed up"
+FEWEST_TOGETHER = 3
+LAGGING = 1.6  # times the start-up of the first script that is ready, for which the others are waited for
 SLOWEST = 20  # times the old script's pace, at which a new one is given up
 PATIENCE_SECONDS = 60.0  # beyond that, for a block in which it compiles again
 FINISHING_SECONDS = 5.0  # of steps that are left, for a script to be run to its end, and for it to get there
 APART = "The scripts did not fit side by side, so each ran alone, and a drift of the machine is in the ratio."
+
+
+@dataclass(frozen=True)
+class Patience:
+    """When a heat stops waiting for the scripts that are slow to start, once it has something to race."""
+
+    until: float = 0  # on `time.monotonic`
+    awaits_the_first: bool = False  # of the new scripts; otherwise any one will do
 
 
 @dataclass
@@ -79,6 +89,7 @@ class Heat:
     """Races several new scripts against one old one. Making it starts those that fit."""
 
     def __init__(self, arena: Arena, plan: Plan, old: Script, new: Sequence[Script]) -> None:
+        self.raced_at = 0.0
         self._arena = arena
         self._plan = plan
         self._old = old
@@ -96,7 +107,9 @@ class Heat:
         if not self._pending:
             return {}
         if self._arena.capacity > 1:
-            indices = list(dict.fromkeys(self._pending))[: self._arena.capacity - 1]
+            # With few cores, a few at a time, so that the likeliest gains are known early.
+            most_new = min(self._arena.capacity - 1, max(FEWEST_TOGETHER, self._arena.most_starting))
+            indices = list(dict.fromkeys(self._pending))[:most_new]
         elif self._last_old:
             indices = self._pending[:1]
         else:
@@ -132,13 +145,17 @@ class Heat:
         limit = min(deadline, time.monotonic() + 2 * FINISHING_SECONDS)
         self._arena.wait_for(runs, lambda: limit)
 
-    def _race_group(self, deadline: float, enough_at: float) -> None:
+    def _race_group(self, deadline: float, patience: Patience | None) -> None:
         runs = list(self._group.values())
 
         def limit() -> float:
-            """Past `enough_at`, wait no longer once there is something to race."""
-            is_ready = runs[0].is_waiting and any(run.is_waiting for run in runs[1:])
-            return (min(enough_at, deadline) if is_ready else deadline) - 2 * self._plan.timed_seconds
+            latest = deadline - len(runs) * self._plan.timed_seconds / 2  # since the race takes time too
+            awaited = runs[1:2] if patience and patience.awaits_the_first else runs[1:]
+            ready = [run.stops[0].warm_at for run in awaited if run.is_waiting]
+            if not (patience and ready and runs[0].is_waiting):
+                return latest
+            began = max(run.began_at for run in runs)  # which is infinite while one has not been started
+            return min(latest, max(patience.until, began + LAGGING * (min(ready) - runs[0].began_at)))
 
         self._arena.wait_for(runs, limit)
         for run in runs:
@@ -174,13 +191,14 @@ class Heat:
                 if run.failure:
                     self._pending = [other for other in self._pending if other != index]
 
-    def race(self, deadline: float = math.inf, enough_at: float = math.inf) -> list[Pair]:
+    def race(self, deadline: float = math.inf, patience: Patience | None = None) -> list[Pair]:
         """Run the heat, and return a pair for each new script. The times are on `time.monotonic`."""
         while self._group:
             was_shared = self._arena.capacity > 1
-            self._race_group(deadline, enough_at)
+            self._race_group(deadline, patience)
             self._file(was_shared)
             self._group = self._next_group()
+        self.raced_at = time.monotonic()
         return self._pairs
 
     def abandon(self) -> None:

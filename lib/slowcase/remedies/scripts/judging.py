@@ -205,7 +205,8 @@ class Comparison:
                 self._old.moments[1].scores.keys() & self._new.moments[1].scores.keys()
             ),
         }
-        return [*(kind for kind, is_there in kinds.items() if is_there), *self._variables]
+        variables = [name if " " in name else f"the variable {name}" for name in self._variables]
+        return [*(kind for kind, is_there in kinds.items() if is_there), *variables]
 
     def _rebased(self, nudged: Sequence[Run]) -> list[Trajectory]:
         """Return the nudged runs as if they had drawn the old script's random numbers.
@@ -302,10 +303,11 @@ class Comparison:
         """Return the outcome. Further runs of the old script are made only if it needs them."""
         if refusal := self._refusal():
             return refusal
-        if late := self._late_setting():
-            return Check("different", str(late))
         fault = next(self._faults(Tolerance(self._wanted, OWNER), []), None)
         check = self._by_evidence(fault) if fault else Check("same")
+        # With other random numbers, a rate that follows the loss may rightly differ.
+        if check.outcome == "same" and (late := self._late_setting()):
+            check = Check("different", str(late))
         check.steps, check.compared = self._steps[-1], ", ".join(self._what_is_compared())
         if self._tie and check.passes:
             check.notes.append(TIE.format(step=self._tie))
@@ -320,8 +322,8 @@ class Comparison:
             )
         return check
 
-    def error(self) -> Check:
-        """Return the outcome for a script that lowers the precision: its error, in place of a check."""
+    def error(self, known: float | None) -> Check:
+        """Return the outcome for a script that lowers the precision: its error, unless that is `known`."""
         if refusal := self._refusal():
             return refusal
         old, new = self._old.moments[1], self._new.moments[1]
@@ -338,6 +340,7 @@ class Comparison:
         wanted, got = self._wanted.after[last], self._got.after[last]
         if any(part.not_finite > wanted[name].not_finite for name, part in got.items() if name in wanted):
             return Check("different", f"after step {last}, it has NaNs or infinities")
+        error = error if known is None else known
         if error is None:
             return Check("unchecked", f"it has no {what} whose error could be measured")
         if not error <= MOST_ERROR:

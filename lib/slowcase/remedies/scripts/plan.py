@@ -13,7 +13,6 @@ from slowcase.model.scripts import FEWEST_BLOCKS
 from slowcase.remedies.scripts.messages import Orders
 
 CHECKED = (1, 2, 4, 8, 12, 16, 20)
-CHECKING_SECONDS = 30.0  # of a script's own steps; one that is slower is checked over fewer
 WARM_UP = 3  # turns of the largest loop: one to compile, one to compile again, and one to capture a graph
 MOST_BLOCKS = 12
 TIMING_SECONDS = 8.0  # for each script, unless the fewest blocks take longer
@@ -109,9 +108,17 @@ def _counting(outline: Outline, loop: Loop | None, name: str) -> tuple[Stepping,
     return Stepping(period=period), words, loop.turn_seconds / period, outline.training_steps
 
 
-def plan_for(outline: Outline, name: str, block_seconds: float, loop: Loop | None = None) -> Plan:
-    """Plan a race of the script with that outline. `loop` is the one to time, if the user has chosen it."""
-    largest = outline.loop_beyond_the_training_step() if outline.trains else outline.largest_loop()
+def plan_for(
+    outline: Outline, name: str, block_seconds: float, checking_seconds: float, loop: Loop | None = None
+) -> Plan:
+    """Plan a race of the script with that outline.
+
+    Args:
+        block_seconds: How long a block of the old script's steps should take.
+        checking_seconds: The most of its steps' own time that is checked. The evidence takes far longer.
+        loop: The one to time, if the user has chosen it.
+    """
+    largest = outline.loop_of_several_steps() if outline.trains else outline.largest_loop()
     stepping, words, seconds, seen = _counting(outline, loop or largest, name)
     period, total = stepping.period, seen if outline.has_ended else None
     turns = total // period if total else math.inf
@@ -121,7 +128,7 @@ def plan_for(outline: Outline, name: str, block_seconds: float, loop: Loop | Non
     block = period * int(max(1, min(round(block_seconds / turn_seconds), (turns - warm) / blocks)))
     # With several training steps in a turn, the check goes on until every part of a turn has warmed up.
     wanted = sorted({*CHECKED, (WARM_UP + 1) * period})
-    last = min(total or math.inf, max(FEWEST_TURNS, CHECKING_SECONDS / max(seconds, 1e-6)), wanted[-1])
+    last = min(total or math.inf, max(FEWEST_TURNS, checking_seconds / max(seconds, 1e-6)), wanted[-1])
     checked = tuple(sorted({*(step for step in wanted if step < last), int(last)}))
     after_the_checks = period * math.ceil(checked[-1] / period)
     first_timed = max(warm * period, int(min(after_the_checks, period * turns - blocks * block)))

@@ -2,12 +2,12 @@
 
 Each run of a script costs its start-up, so there are few rounds, with many runs side by side:
 
-1. A ladder of the light remedies, each rung with one more, and on top of it a graph and each way of
-compiling. 2. The best of those without the rungs that gained nothing, and with each of them put back. 3. That
-with all the rungs that did gain now.
+1. A ladder of the light remedies, each rung with one more, and on top of it a graph and each compiler.
+2. The best of those with only the rungs that gained, beside each set that has one remedy more or less.
+3. What that round has shown to be best, if it has not been raced as a whole.
 """
 
-import os
+import math
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -17,27 +17,27 @@ from slowcase.explaining.finding import amount
 from slowcase.hosting import surveying
 from slowcase.hosting.outline import Loop, Outline
 from slowcase.hosting.script import Script
-from slowcase.model.scripts import Attempt, ScriptRace, Search
+from slowcase.model.scripts import ScriptRace, Search
 from slowcase.model.step import Step
-from slowcase.remedies.editing import diffs
+from slowcase.remedies.families import common
 from slowcase.remedies.progress import Progress
-from slowcase.remedies.remedy import Remedy, situation_of
-from slowcase.remedies.scripts import heat
+from slowcase.remedies.remedy import Remedy, Situation, situation_of
 from slowcase.remedies.scripts.arena import Arena
 from slowcase.remedies.scripts.candidates import Candidates, Parts, names_of
-from slowcase.remedies.scripts.heat import Heat
+from slowcase.remedies.scripts.heat import OUT_OF_TIME, Heat, Pair, Patience
 from slowcase.remedies.scripts.judging import RESEEDED_RUNS, Evidence, draws_random_numbers
-from slowcase.remedies.scripts.plan import plan_for
+from slowcase.remedies.scripts.plan import Plan, plan_for
+from slowcase.remedies.scripts.standings import Standings
 from slowcase.remedies.scripts.verifying import judged
 from slowcase.remedies.step_checks import NUDGED_RUNS
 
 BLOCK_SECONDS = 0.1
-WORTH_A_LINE = 1.03  # the least gain for which a remedy stays in the diff
+CHECKING_SHARE = 1 / 60  # of the time, for the checked steps at their own pace
+BEYOND_DOUBT = 1.3  # a light remedy's gain, from which it is sure to count beside a compiler too
 MOST_MEMORY = 0.9  # of what is free, that an edited script may take
 PAGE_SECONDS = 12.0  # that are kept for checking the last heat, and for writing the page
-PATIENCE = 0.6  # of the time, after which slow compilers are no longer waited for if another is ready
+COMPILING_SHARE = 0.55  # of the time, after which slow compilers are not waited for if another is ready
 EXACT_SHARE = 0.6  # of the time, for the remedies at equal precision, if others are to be tried too
-LONG_SECONDS = 600  # from which there is time for the slowest compilers
 MOST_PUT_BACK = 4
 CUT_SHORT = "The time ran out before all was tried. More --minutes may find a larger gain, or a smaller diff."
 INTERRUPTED = "It was interrupted, so this is the best so far."
@@ -45,8 +45,11 @@ INTERRUPTED = "It was interrupted, so this is the best so far."
 
 @dataclass(frozen=True)
 class Request:
-    """What the user has asked for."""
+    """A profiled script, and what the user has asked for."""
 
+    script: Script
+    step: Step
+    outline: Outline
     remedies: Collection[Remedy]
     seconds: float
     lowers_precision: bool = False
@@ -65,234 +68,213 @@ def _ladder(parts: Parts) -> list[Parts]:
     return [parts[:count] for count in range(1, len(parts) + 1)]
 
 
-class Searcher:
-    """Runs the rounds, and keeps `result` true at every moment, so that it can be interrupted."""
+def _without(parts: Parts, *dropped: Remedy) -> Parts:
+    return tuple(part for part in parts if part not in dropped)
+
+
+class Rounds:
+    """Runs the rounds, and enters each race in `result`."""
 
     def __init__(
-        self, script: Script, step: Step, outline: Outline, request: Request, arena: Arena, progress: Progress
+        self,
+        request: Request,
+        plan: Plan,
+        candidates: Candidates,
+        arena: Arena,
+        progress: Progress,
+        result: Search,
     ) -> None:
-        self.result = Search(script.name, outline.device, advice=_advice(step))
-        self._script = script
-        self._step = step
-        self._outline = outline
         self._request = request
+        self._plan = plan
+        self._candidates = candidates
         self._arena = arena
         self._progress = progress
-        self._plan = plan_for(outline, script.name, BLOCK_SECONDS, request.loop)
-        self._end = progress.began + request.seconds - min(PAGE_SECONDS, request.seconds / 10)
-        self._deadline = self._end
-        self._evidence = Evidence(arena, script, self._plan.orders(script, script), self._end)
-        self._races: dict[Parts, ScriptRace] = {}  # the latest of each set
-        self._best: Parts = ()
+        self._result = result
+        self._standings = Standings(result, candidates)
+        self._end = self._deadline = (
+            progress.began + request.seconds - min(PAGE_SECONDS, request.seconds / 10)
+        )
+        self._evidence = Evidence(
+            arena, request.script, plan.orders(request.script, request.script), self._end
+        )
         self._is_random = False
-        self._heat_seconds = 0.0  # that the quickest took
-        if self._plan.total:
-            self.result.steps = self._plan.total // self._plan.stepping.period
+        self._heat_seconds = 0.0  # that the first took
 
     def _start(self, sets: Sequence[Parts]) -> Started:
+        script = self._request.script
         sets = [parts for parts in dict.fromkeys(sets) if parts]
-        scripts = [self._script.edited(self._candidates.files(parts)) for parts in sets]
-        return Started(Heat(self._arena, self._plan, self._script, scripts), sets)
+        scripts = [script.edited(self._candidates.files(parts)) for parts in sets]
+        return Started(Heat(self._arena, self._plan, script, scripts), sets)
 
-    def _refuse_if_too_large(self, race: ScriptRace) -> None:
-        free = self._outline.free_gpu_bytes
-        if free and race.check.passes and race.new.peak_bytes > max(MOST_MEMORY * free, race.old.peak_bytes):
+    def _judged(self, parts: Parts, pair: Pair) -> ScriptRace:
+        lossy = tuple(part for part in parts if part.lowers_precision)
+        # A lower precision's error is that of its race alone, where no other random numbers are mixed in.
+        alone = self._standings.race_of(lossy) if lossy and lossy != parts else None
+        outline = self._request.outline
+        race = judged(
+            pair,
+            self._plan,
+            self._evidence,
+            outline.device,
+            True,
+            bool(lossy),
+            alone.check.error if alone else None,
+        )
+        most_bytes = max(MOST_MEMORY * outline.free_gpu_bytes, race.old.peak_bytes)
+        if outline.free_gpu_bytes and race.check.passes and race.new.peak_bytes > most_bytes:
             race.check.outcome = "unchecked"
-            race.check.reason = f"it takes {amount(race.new.peak_bytes)} of the {amount(free)} that are free"
+            race.check.reason = f"it takes {amount(race.new.peak_bytes)}, which leaves too little free"
+        return race
 
-    def _race(self, started: Started, enough_at: float = float("inf")) -> None:
-        """Race a heat, check its scripts from the fastest down, and take the fastest that passes."""
-        if not started.sets:
-            return
-        pairs = dict(zip(started.sets, started.heat.race(self._deadline, enough_at), strict=True))
-        for parts, pair in pairs.items():
-            is_lossy = any(part.lowers_precision for part in parts)
-            race = judged(
-                pair,
-                self._plan,
-                self._evidence,
-                self._outline.device,
-                is_strict=True,
-                lowers_precision=is_lossy,
-            )
-            self._refuse_if_too_large(race)
+    def _race(self, started: Started, patience: Patience | None = None) -> None:
+        for parts, pair in zip(started.sets, started.heat.race(self._deadline, patience), strict=True):
+            race = self._judged(parts, pair)
             self._is_random |= draws_random_numbers(pair.old[0])
-            self._progress.say(f"  {' + '.join(names_of(parts))}: {_in_brief(race)}")
-            if pair.failure == heat.OUT_OF_TIME:
-                self._note(CUT_SHORT)
-                if parts in self._races:
-                    continue
-            self._races[parts] = race
-            self.result.attempts.append(Attempt(names_of(parts), race))
-            if parts == self._best or self._beats(parts, self._best):
-                self._take(parts if self._beats(parts, ()) else ())
+            outcome = f"{race.check.outcome}, {race.check.reason}"
+            if race.speedup and race.check.passes:
+                outcome = f"{race.speedup.ratio:.2f}x"
+            self._progress.say(f"  {' + '.join(names_of(parts))}: {outcome}")
+            if pair.failure == OUT_OF_TIME:
+                self._say_cut_short()
+            if pair.failure != OUT_OF_TIME or not self._standings.race_of(parts):
+                self._standings.add(parts, race)
 
-    def _note(self, note: str) -> None:
-        self.result.notes += [] if note in self.result.notes else [note]
-
-    def _passes(self, parts: Parts) -> bool:
-        return parts in self._races and self._races[parts].check.passes
-
-    def _beats(self, parts: Parts, other: Parts) -> bool:
-        """Say whether a set passes, and is clearly faster than another. The empty set is the script itself."""
-        if not self._passes(parts) or not (speedup := self._races[parts].speedup):
-            return False
-        if other and not self._passes(other):
-            return self._beats(parts, ())
-        gain = self._races[parts].gain_over(self._races[other]) if other else speedup
-        return speedup.verdict() == "faster" and gain.ratio >= WORTH_A_LINE and gain.points_above(1)
-
-    def _take(self, parts: Parts) -> None:
-        """Make a set the one that is handed over."""
-        files = self._candidates.files(parts)
-        folder = diffs.folder_for(files)
-        diff = diffs.unified(files, folder).decode(errors="surrogateescape")
-        latest = (
-            index for index, each in enumerate(self.result.attempts) if each.race is self._races.get(parts)
-        )
-        self._best = parts
-        self.result.best, self.result.diff, self.result.folder = (
-            next(latest, None),
-            diff,
-            os.path.relpath(folder),
-        )
-
-    def _prefer(self, parts: Parts) -> None:
-        """Take a set that needs fewer lines, unless the best so far is clearly faster."""
-        if self._beats(parts, ()) and not self._beats(self._best, parts):
-            self._take(parts)
+    def _say_cut_short(self) -> None:
+        if CUT_SHORT not in self._result.notes:
+            self._result.notes.append(CUT_SHORT)
 
     def _has_time(self) -> bool:
         has_time = time.monotonic() + self._heat_seconds < self._deadline
         if not has_time:
-            self._note(CUT_SHORT)
+            self._say_cut_short()
         return has_time
 
     def _first_round(self, light: Parts) -> Parts:
-        """Race the ladder, and the graph and the compilers on top of it. Returns the rungs that do no harm."""
+        """Race the ladder, and the graph and the compilers on top. Returns the rungs that do no harm."""
         began = time.monotonic()
         quick_sets = [*_ladder(light), *((*light, graph) for graph in self._candidates.graphs)]
         slow_sets = [(*light, compiler) for compiler in self._candidates.compilers]
-        # Compiling takes longest, so with room for all, it begins first and goes on beside the others.
+        # Compiling takes longest, so with memory and cores for all, it begins first and goes on meanwhile.
         has_room = self._arena.room >= len(quick_sets) + len(slow_sets) + 2 + NUDGED_RUNS + RESEEDED_RUNS
-        slow = self._start(slow_sets) if has_room else None
+        is_at_once = has_room and self._arena.most_starting > 2 * len(slow_sets) + 2
+        slow = self._start(slow_sets) if is_at_once else None
         quick = self._start(quick_sets)
-        if has_room:
+        if is_at_once:
             self._evidence.start_nudged()
         self._race(quick)
-        self._heat_seconds = time.monotonic() - began
-        culprit = next((rung[-1] for rung in _ladder(light) if not self._passes(rung)), None)
+        self._heat_seconds = self._heat_seconds or quick.heat.raced_at - began
+        culprit = next((rung[-1] for rung in _ladder(light) if not self._standings.passes(rung)), None)
         if culprit:
             if slow:
                 slow.heat.abandon()
-            rest = tuple(part for part in light if part is not culprit)
-            return self._first_round(rest) if self._has_time() else light[: light.index(culprit)]
-        if slow_sets:
+            return (
+                self._first_round(_without(light, culprit))
+                if self._has_time()
+                else light[: light.index(culprit)]
+            )
+        if slow_sets and (slow or self._has_time()):
             self._progress.say(f"Compiling: {', '.join(names_of(self._candidates.compilers))}")
-            if has_room and self._is_random:  # since compiled dropout draws other numbers
+            if is_at_once and self._is_random:  # since compiled dropout draws other numbers
                 self._evidence.start_reseeded()
-            patience = self._progress.began + PATIENCE * (self._deadline - self._progress.began)
-            self._race(slow or self._start(slow_sets), patience)
+            until = self._progress.began + COMPILING_SHARE * (self._deadline - self._progress.began)
+            self._race(slow or self._start(slow_sets), Patience(until))
         return light
 
-    def _fastest(self, base: Parts, options: Sequence[Remedy]) -> Parts:
-        """Return, as a set, the option that gains most on top of `base`. It is empty if none gains."""
-        best: Parts = ()
-        for option in options:
-            if self._beats((*base, option), (*base, *best)):
-                best = (option,)
-        return best
+    def _to_put_back(self, light: Parts, kept: Parts, heavy: Remedy) -> list[Remedy]:
+        """Return what may gain only beside the heavy remedy: faster kernels show once the host keeps up."""
+        step, standings = self._request.step, self._standings
+        was_host_bound = step.busy_us < (1 - common.MOSTLY_IDLE) * step.wall_us
+        extras = list(_without(light, *kept))[:MOST_PUT_BACK] if was_host_bound else []
+        if heavy in self._candidates.graphs:
+            compilers = [
+                each for each in self._candidates.compilers if not self._candidates.makes_graphs(each)
+            ]
+            return [*extras, *[each for each in compilers if standings.passes((*light, each))][:1]]
+        graphs = [] if self._candidates.makes_graphs(heavy) else self._candidates.graphs
+        return [*extras, *(graph for graph in graphs if standings.passes((*light, graph)))]
+
+    def _race_round(self, centre: Parts, neighbours: Sequence[Parts]) -> bool:
+        """Race a set beside its neighbours and its own rungs, and say whether all is known of it now."""
+        unknown = [rung for rung in _ladder(centre) if not self._standings.race_of(rung)]
+        if not unknown and not neighbours:
+            return True
+        if not self._has_time():
+            return False
+        self._progress.say(f"Building on {' + '.join(names_of(centre))}")
+        self._race(self._start([centre, *neighbours, *unknown]), Patience(awaits_the_first=True))
+        return True
 
     def _later_rounds(self, light: Parts) -> None:
-        kept = tuple(rung[-1] for rung in _ladder(light) if self._beats(rung, rung[:-1]))
-        graph, compiler = (
-            self._fastest(light, self._candidates.graphs),
-            self._fastest(light, self._candidates.compilers),
-        )
-        heavy = self._fastest(light, (*graph, *compiler))
+        standings = self._standings
+        gains = {rung[-1].name: standings.gain(rung, rung[:-1]) for rung in _ladder(light)}
+        kept = tuple(rung[-1] for rung in _ladder(light) if standings.beats(rung, rung[:-1]))
+        heavy = standings.fastest(light, [*self._candidates.graphs, *self._candidates.compilers])
         base = (*kept, *heavy)
-        # Where the host held the step back, a faster kernel shows only now, and so does a graph after compiling.
-        extras = [part for part in light if part not in kept][:MOST_PUT_BACK] if heavy else []
-        if heavy and compiler and not any(map(self._candidates.makes_graphs, compiler)):
-            others = compiler if heavy == graph else self._candidates.graphs
-            extras += [part for part in others if self._passes((*light, part))]
-        if base == light[: len(kept)] + heavy and not extras and base in self._races:
-            return self._prefer(base)
-        if not base or not self._has_time():
-            return None
-        self._progress.say("Racing the parts that gained, and trying the others on top of them")
-        unmeasured = [rung for rung in _ladder(base) if rung not in self._races]
-        self._race(self._start([base, *unmeasured, *((*base, extra) for extra in extras)]))
-        winners = tuple(extra for extra in extras if self._beats((*base, extra), base))
-        if len(winners) > 1 and self._has_time():
-            self._race(self._start(_ladder((*base, *winners))[len(base) :]))
-            winners = tuple(
-                rung[-1] for rung in _ladder((*base, *winners))[len(base) :] if self._beats(rung, rung[:-1])
-            )
-        choices = [(*base, *winners), (*base, *self._fastest(base, extras))]
-        self._prefer(next(filter(self._passes, choices), base))
-        return None
+        extras = self._to_put_back(light, kept, *heavy) if heavy else []
+        doubtful = [part for part in kept if heavy and gains[part.name] < BEYOND_DOUBT]
+        neighbours = [*((*base, extra) for extra in extras), *(_without(base, part) for part in doubtful)]
+        has_raced = self._race_round(base, neighbours)
+        standings.prefer(base)
+        if not has_raced or not standings.passes(base):
+            return
+        winners = [extra for extra in extras if standings.beats((*base, extra), base)]
+        # A part goes only if the set without it is as fast: a gain that is merely unclear is kept.
+        needless = [part for part in doubtful if standings.is_as_fast(_without(base, part), base)]
+        final = (*_without(base, *needless), *winners)
+        if final != base and not standings.race_of(final):
+            self._race_round(final, [])
+        standings.prefer(final)
 
     def _lossy_round(self) -> None:
-        lossy, exact = self._candidates.lossy, self._best
+        lossy, exact = self._candidates.lossy, self._standings.best
         self._progress.say(f"Trying a lower precision: {', '.join(names_of(lossy))}")
         self._race(self._start([*((part,) for part in lossy), *((*exact, part) for part in lossy)]))
-        # Alone, its error is not mixed with that of other random numbers.
-        for part in lossy:
-            alone, together = self._races.get((part,)), self._races.get((*exact, part))
-            if alone and together and together.new.step_ns and "NaN" not in together.check.reason:
-                together.check = alone.check
-        self._take((*exact, *self._fastest(exact, lossy)))
 
     def run(self) -> None:
-        """Take the script's inventory, and search until all is tried or the time is up."""
-        self._progress.say("Watching one step, for the places to edit")
-        inventory = surveying.inventory_of(self._script, self._plan.stepping, self._step.on_gpu)
-        situation = situation_of(self._step, is_a_script=True, has_long=self._request.seconds >= LONG_SECONDS)
-        self._candidates = Candidates(
-            self._request.remedies, situation, self._step, inventory, self._outline.main_file
-        )
-        self.result.obstacles = self._candidates.obstacles
-        self.result.compilers = names_of(self._candidates.compilers)
-        tries_lossy = self._request.lowers_precision and self._candidates.lossy
+        """Search until all is tried or the time is up."""
+        candidates, began = self._candidates, self._progress.began
+        tries_lossy = self._request.lowers_precision and candidates.lossy
         if tries_lossy:
-            self._deadline = self._progress.began + EXACT_SHARE * (self._end - self._progress.began)
-        light = tuple(self._candidates.light)
-        if exact := names_of([*light, *self._candidates.graphs, *self._candidates.compilers]):
+            self._deadline = began + EXACT_SHARE * (self._end - began)
+        elif candidates.lossy:
+            self._result.advice.append(
+                f"--lower-precision also tries {' and '.join(names_of(candidates.lossy))}."
+            )
+        if exact := names_of([*candidates.light, *candidates.graphs, *candidates.compilers]):
             self._progress.say(f"Trying {', '.join(exact)}")
-            self._later_rounds(self._first_round(light))
+            self._later_rounds(self._first_round(tuple(candidates.light)))
         self._deadline = self._end
         if tries_lossy and self._has_time():
             self._lossy_round()
-        elif self._candidates.lossy and not tries_lossy:
-            listed = " and ".join(names_of(self._candidates.lossy))
-            self.result.advice.append(f"--lower-precision also tries {listed}, and gives their error.")
 
 
-def _in_brief(race: ScriptRace) -> str:
-    if not race.check.passes or not race.speedup:
-        return f"{race.check.outcome}, {race.check.reason}"
-    return f"{race.speedup.ratio:.2f}x"
-
-
-def _advice(step: Step) -> list[str]:
-    """Say what could help but would change the computation."""
-    is_launch_bound = kinds.LAUNCH_BOUND in situation_of(step).kinds
-    if not (is_launch_bound and step.peak_bytes and step.free_bytes):
+def _advice(step: Step, situation: Situation) -> list[str]:
+    """Say what could help, but would change the computation."""
+    if not (kinds.LAUNCH_BOUND in situation.kinds and step.peak_bytes and step.free_bytes):
         return []
     return [
-        f"The GPU waits for launches, so a larger batch would cost little more time. The script takes "
-        f"{amount(step.peak_bytes)} at its peak, and {amount(step.free_bytes)} more is free."
+        "As it stands the GPU waits for launches, so a larger batch would take little longer. That changes the "
+        f"computation. The script takes {amount(step.peak_bytes)}, and {amount(step.free_bytes)} more is free."
     ]
 
 
-def search(script: Script, step: Step, outline: Outline, request: Request, progress: Progress) -> Search:
-    """Find the best diff for a script that has been profiled. On Ctrl-C, return the best so far."""
-    with Arena(outline) as arena:
-        searcher = Searcher(script, step, outline, request, arena, progress)
-        try:
-            searcher.run()
-        except KeyboardInterrupt:
-            searcher.result.notes.append(INTERRUPTED)
-    searcher.result.seconds = time.monotonic() - progress.began
-    return searcher.result
+def search(request: Request, progress: Progress) -> Search:
+    """Find the best diff for a script. On Ctrl-C, return the best so far."""
+    script, step, outline = request.script, request.step, request.outline
+    plan = plan_for(outline, script.name, BLOCK_SECONDS, CHECKING_SHARE * request.seconds, request.loop)
+    situation = situation_of(
+        step, is_a_script=True, loading_share=outline.loading_share, minutes=request.seconds / 60
+    )
+    result = Search(script.name, outline.device, advice=_advice(step, situation))
+    result.steps = plan.total and math.ceil(plan.total / plan.stepping.period)
+    try:
+        progress.say("Watching one step, for the places to edit")
+        inventory = surveying.inventory_of(script, plan.stepping, step.on_gpu)
+        candidates = Candidates(request.remedies, situation, step, inventory, outline.main_file)
+        result.obstacles, result.compilers = candidates.obstacles, names_of(candidates.compilers)
+        with Arena(outline) as arena:
+            Rounds(request, plan, candidates, arena, progress, result).run()
+    except KeyboardInterrupt:
+        result.notes.append(INTERRUPTED)
+    result.seconds = time.monotonic() - progress.began
+    return result

@@ -11,7 +11,7 @@ from slowcase.remedies.scripts.heat import Heat, Pair
 from slowcase.remedies.scripts.judging import Comparison, Evidence
 from slowcase.remedies.scripts.plan import Plan, plan_for
 
-BLOCK_SECONDS = 0.3
+BLOCK_SECONDS, CHECKING_SECONDS = 0.3, 30.0
 TIMEOUT = 3600  # seconds, for all of it
 
 
@@ -20,16 +20,16 @@ def judged(
     plan: Plan,
     evidence: Evidence,
     device: str,
-    *,
-    is_strict: bool,
+    is_strict: bool = False,
     lowers_precision: bool = False,
+    known_error: float | None = None,
 ) -> ScriptRace:
-    """Return the race of a pair, with its answers checked."""
+    """Return the race of a pair, with its answers checked. The last three arguments are `Comparison`'s."""
     if pair.failure:
         check = Check("unchecked", recording.without_paths(pair.failure))
     else:
         comparison = Comparison(pair.old[0], pair.new[0], evidence, is_strict)
-        check = comparison.error() if lowers_precision else comparison.check()
+        check = comparison.error(known_error) if lowers_precision else comparison.check()
     return ScriptRace(*pair.times(plan), check, device, plan.step, pair.notes)
 
 
@@ -38,7 +38,7 @@ def verify(old: Script, new: Script, progress: Progress) -> ScriptRace:
     progress.say(f"Finding the steps of {old.name}")
     outline = outlining.outline_of(old)
     new.variables = old.variables
-    plan = plan_for(outline, old.name, BLOCK_SECONDS)
+    plan = plan_for(outline, old.name, BLOCK_SECONDS, CHECKING_SECONDS)
     deadline = progress.began + (old.timeout or TIMEOUT)
     with Arena(outline) as arena:
         blocks = f"{plan.runs * plan.blocks} blocks of {counted(plan.block, 'step')}"
@@ -46,4 +46,4 @@ def verify(old: Script, new: Script, progress: Progress) -> ScriptRace:
         (pair,) = Heat(arena, plan, old, [new]).race(deadline)
         progress.say("Comparing their answers")
         evidence = Evidence(arena, old, plan.orders(old, old), deadline)
-        return judged(pair, plan, evidence, outline.device, is_strict=False)
+        return judged(pair, plan, evidence, outline.device)

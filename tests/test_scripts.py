@@ -284,3 +284,38 @@ def test_a_script_goes_on_while_its_turns_are_looked_into(wrap):
     step = sc.profile("train.py")._step
     assert step.limits
     assert wrap or step.operands.duplicates.most == 50
+
+
+NESTED = """import time, torch
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for iteration in range(8):
+    for t in range(6):
+        time.sleep(0.01)
+        torch.ones(8).cumsum(0)
+    for update in range(4):
+        time.sleep(0.007)
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("loop", "line", "cumsums"), [(None, 4, 6), ("s.py:5", 5, 1), ("s.py:8", 8, 0)])
+def test_the_runs_time_is_shown_by_loop_and_the_largest_or_the_chosen_is_profiled(loop, line, cumsums):
+    profile = sc.profile(script(NESTED), loop=loop)
+    operators = profile.operators
+    assert f"loop at s.py:{line}." in profile.notes[0]
+    assert operators.calls[operators.operator == "aten::cumsum"].sum() == cumsums
+    assert list(profile.loops["where"][:2]) == ["s.py:4", "s.py:5"] and "time by loop" in repr(profile)
+    assert profile.peak_bytes > 1e7
+
+
+@pytest.mark.slow
+def test_a_module_runs_as_under_python_and_a_ranks_script_gets_its_variables(capfd):
+    Path("package").mkdir()
+    script("", "package/__init__.py")
+    source = "import os, sys\nos.environ['LOCAL_RANK']\nprint(__package__, sys.argv[1:])\n"
+    script(source + INFERENCE, "package/train.py")
+    assert cli.main(["profile", "-m", "package.train", "--csv", "--lr", "3"]) == 0
+    assert "as one rank" in (said := capfd.readouterr().err) and "package ['--lr', '3']" in said

@@ -39,7 +39,7 @@ class ProfiledStep(Protocol):
 
 
 def applies(step: ProfiledStep) -> bool:
-    """Say whether `patch()` is worth a race: for a finding that it cures, or a cat on a GPU that is kept busy."""
+    """Say whether `patch()` is worth a race: for a finding that it cures, or a cat on a busy GPU."""
     has_a_cat = "aten::cat" in step.operators and step.idle_share < MOSTLY_IDLE
     return step.on_gpu and (has_a_cat or not CURED_KINDS.isdisjoint(step.kinds))
 

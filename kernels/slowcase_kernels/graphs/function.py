@@ -32,7 +32,7 @@ def _detached(result: Any) -> Any:
 
 
 def _is_data(value: Any) -> bool:
-    """Say whether an argument is copied into the graph. A weight is used where it is, like any other object."""
+    """Say whether an argument is copied into the graph. A weight is used where it is."""
     return isinstance(value, torch.Tensor) and not (value.is_leaf and value.requires_grad)
 
 
@@ -88,7 +88,7 @@ class graphed:
 
     def _start_afresh(self) -> None:
         self._state = HostState()
-        # By each watched call's arguments other than tensors, those themselves, so that their ids stay theirs.
+        # Each watched call's arguments other than tensors. They are kept, so that their ids stay theirs.
         self._watched: dict[Hashable, list[Any]] = {}
         self._warmed: set[Hashable] = set()
         self._captures: dict[Hashable, Capture] = {}

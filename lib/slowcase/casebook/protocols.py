@@ -52,7 +52,7 @@ PROTOCOLS = {
     "scripts": Protocol(
         "the racing of scripts",
         number="1",
-        fingerprint="db9b47f49652a73478833497",
+        fingerprint="f763fa55a8d39041979688c7",
         files="""remedies/tolerance.py remedies/scripts/heat.py remedies/scripts/judging.py
         remedies/scripts/plan.py remedies/scripts/side.py remedies/scripts/stopwatch.py""",
     ),

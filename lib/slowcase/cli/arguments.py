@@ -161,7 +161,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     verify = commands.add_parser(
         "verify",
-        help="race an edited torch script against the old one; exits with 1 if it is slower or its answers differ",
+        help="race an edited torch script against the old one; exits with 1 if it is slower or differs",
         usage="slowcase verify OLD.py NEW.py [OPTIONS] [--] [the scripts' arguments]",
         allow_abbrev=False,
     )

@@ -16,6 +16,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
 __all__ = ["SPIN_KERNEL", "OperatorWatcher", "has_compiler", "is_profiling", "pytree", "spin"]
@@ -120,31 +121,36 @@ def fetching_batches_through(
 
 
 @contextmanager
-def around_workers(before: Callable[[list[int]], None], after: Callable[[list[int]], None]) -> Iterator[None]:
-    """Have these called with the process ids of a DataLoader's workers, round each fetch of a batch.
+def around_workers(before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Have these called round each fetch from a DataLoader's workers, and `before` when they end."""
+    shut_down = _MultiProcessingDataLoaderIter._shutdown_workers
 
-    `before` is also called before the workers are shut down.
-    """
-    kind = _MultiProcessingDataLoaderIter
-    fetch, shut_down = kind.__next__, kind._shutdown_workers
-
-    def workers(batches: Any) -> list[int]:
-        return [worker.pid for worker in getattr(batches, "_workers", ())]
-
-    def fetching(batches: Any) -> Any:
-        before(workers(batches))
-        batch = fetch(batches)
-        after(workers(batches))
+    def fetching(fetch: Callable[[], Any]) -> Any:
+        before()
+        batch = fetch()
+        after()
         return batch
 
     def shutting_down(batches: Any) -> None:
-        before(workers(batches))
+        before()
         shut_down(batches)
 
     with (
-        mock.patch.object(kind, "__next__", fetching),
-        mock.patch.object(kind, "_shutdown_workers", shutting_down),
+        fetching_batches_through(fetching),
+        mock.patch.object(_MultiProcessingDataLoaderIter, "_shutdown_workers", shutting_down),
     ):
+        yield
+
+
+@contextmanager
+def making_batches_through(wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Make each forked worker read and collate a batch through `wrapper`, which is given what does that."""
+
+    def wrapped(kind: Any) -> Any:
+        make = kind.fetch
+        return mock.patch.object(kind, "fetch", lambda *arguments: wrapper(lambda: make(*arguments)))
+
+    with wrapped(_MapDatasetFetcher), wrapped(_IterableDatasetFetcher):
         yield
 
 

@@ -8,15 +8,10 @@ from types import CodeType, FrameType
 from slowcase.hosting import loops
 from slowcase.hosting.inventory import Site
 
-_ownership: dict[CodeType, bool] = {}
-
 
 def is_users(frame: FrameType) -> bool:
     """Say whether the frame runs code from one of the user's files."""
-    code = frame.f_code
-    if code not in _ownership:
-        _ownership[code] = frame.f_globals.get(loops.OWN_PATH) == code.co_filename
-    return _ownership[code]
+    return bool(frame.f_globals.get(loops.OWN_PATH) == frame.f_code.co_filename)
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -27,14 +22,14 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 @cache
-def _site(code: CodeType, instruction: int) -> Site:
+def _end_of(code: CodeType, instruction: int) -> tuple[int, int]:
     _, line, _, column = next(islice(code.co_positions(), instruction // 2, None))
-    return Site(code.co_filename, line or 0, column or 0)
+    return line or 0, column or 0
 
 
 def site_of(frame: FrameType) -> Site:
     """Return the site of the call that the frame is making."""
-    return _site(frame.f_code, frame.f_lasti)
+    return Site(frame.f_code.co_filename, *_end_of(frame.f_code, frame.f_lasti))
 
 
 def classes_of(value: object) -> list[str]:

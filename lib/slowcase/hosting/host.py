@@ -44,7 +44,7 @@ def in_words(error: BaseException) -> str:
 
 
 def _script_as_main(script: str, arguments: Sequence[str]) -> dict[str, Any]:
-    """Set the arguments and the module path as `python SCRIPT` would, and return its `__main__`'s variables."""
+    """Set the arguments and the module path as `python SCRIPT` would, and return its first variables."""
     path = Path(script).absolute()
     sys.argv[:] = [script, *arguments]
     sys.path.insert(0, str(path.resolve().parent))

@@ -90,7 +90,7 @@ class LineWatcher(OperatorWatcher):
         return self.lines[key]
 
     def only_count(self, frame: FrameType | None) -> None:
-        """Just count operators, for the frame's line, until this is called with None. It is ten times faster."""
+        """Just count operators, for the frame's line, until this is called with None."""
         users = list(filter(frames.is_users, frames.outwards(frame)))
         self._counting = self._line(users[0], users[1] if users[1:] else None) if users else None
 

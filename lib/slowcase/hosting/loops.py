@@ -28,7 +28,7 @@ class Place(NamedTuple):
         return f"{Path(self.path).name}:{self.first_line}"
 
     def running_frame(self) -> FrameType | None:
-        """Return the caller's frame that is inside this loop. A `return` or an error leaves one unannounced."""
+        """Return the caller's frame that is inside this loop. A `return` leaves a loop unannounced."""
         frame: FrameType | None = sys._getframe()
         while frame:
             if frame.f_code.co_filename == self.path and self.first_line <= frame.f_lineno <= self.last_line:
@@ -84,7 +84,7 @@ def _test_of(mark: str, line: int) -> ast.stmt:
 
 
 class _KeepingValues(ast.NodeTransformer):
-    """A transformer that turns `model(x)` and `_ = model(x)` into assignments, so that they can be checked."""
+    """A transformer that turns `model(x)` and `_ = model(x)` into assignments, for a check to read."""
 
     def _kept(self, statement: ast.Expr | ast.Assign) -> ast.stmt:
         target = ast.Name(f"{KEPT_VALUE}{statement.lineno}", ast.Store())
@@ -145,7 +145,7 @@ class _Marking(ast.NodeTransformer):
 
 
 def statements_of_imports(module: ast.Module) -> int:
-    """Return how many statements there are up to the last import before any loop, or else up to a docstring."""
+    """Count the statements up to the last import before any loop, or else up to a docstring."""
     end = int(ast.get_docstring(module) is not None)
     for index, statement in enumerate(module.body):
         if isinstance(statement, ast.For | ast.While):

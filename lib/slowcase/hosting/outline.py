@@ -55,7 +55,7 @@ class Stepping:
 
 @dataclass
 class Outline:
-    """What one run of a script showed. A training step is a turn of the innermost loop in which one is made."""
+    """What one run of a script showed. A training step is a turn in which an optimizer steps."""
 
     main_file: str
     has_ended: bool  # by itself; otherwise it has more steps than were seen

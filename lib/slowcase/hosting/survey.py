@@ -42,7 +42,7 @@ class Survey(StepCounter):
         self._turns = Counter[Place]()
         self._skipped: Place | None = None
         self._calls: dict[
-            tuple[CodeType, int], Call
+            tuple[str, CodeType, int], Call
         ] = {}  # by instruction, since a `with` can end where one does
         self._made: dict[Call, Any] = {}
         self._read_datasets: dict[int, Any] = {}
@@ -63,7 +63,7 @@ class Survey(StepCounter):
             self._note_call(frame, f"{called.__module__}.{called.__qualname__}")
 
     def _note_call(self, caller: FrameType, function: str) -> Call:
-        instruction = caller.f_code, caller.f_lasti
+        instruction = caller.f_code.co_filename, caller.f_code, caller.f_lasti
         if instruction not in self._calls:
             self._calls[instruction] = Call(frames.site_of(caller), function)
         call = self._calls[instruction]

@@ -34,7 +34,7 @@ UNEVEN = 1.25  # the mean step, over the usual one
 COLUMNS = ["operator", "shapes", "module", "where", "backward", "calls", "total_us", "floor_us", "of_ceiling"]
 COLUMNS += ["family", "bytes", "flops", "kernels"]
 NOTICEABLE = 0.01  # of a time, for a sentence to mention it
-# Given a section of a recording, a verification's arguments and what measures it: what a lab stores or looks up.
+# Given a recording's section, some arguments and what measures them: the value that a lab stores or looks up.
 Keep = Callable[[Section, dict[str, Any], Callable[[], Any]], Any]
 
 

@@ -45,7 +45,7 @@ def loop_named(words: str, script: Script) -> ChosenLoop:
 
 
 class Runs:
-    """The runs that make one profile. All of them read standard input from the same place, if it is a file."""
+    """The runs that make one profile. If standard input is a file, each reads it from the same place."""
 
     def __init__(self, script: Script, loop: ChosenLoop | None, is_brief: bool) -> None:
         script.refuse_unless_python()
@@ -85,7 +85,7 @@ class Runs:
         return result
 
     def _of_the_largest_loop(self, outline: Outline) -> dict[str, Any] | None:
-        """Run it again if most of its time is outside its training step, and profile the loop that holds it."""
+        """Run it again if much of its time is outside its training step, and profile the loop with that."""
         loop = None if self._loop else outline.loop_beyond_the_training_step()
         if not loop:
             return None

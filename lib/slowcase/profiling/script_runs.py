@@ -67,7 +67,7 @@ class BySteps:
         self._stack.close()
 
     def result(self, main_file: str) -> dict[str, Any]:
-        """Return the "outline" and the "step", or with no steady steps, the GPU that a second run should watch."""
+        """Return the "outline" and the "step", or with no steps, the GPU for a second run to watch."""
         if self._finder.failure:
             raise self._finder.failure
         outline = self._finder.outline(main_file, has_ended=not self._was_stopped)

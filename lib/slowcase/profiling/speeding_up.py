@@ -39,9 +39,8 @@ def speed_up(
         if not outline:
             raise UsageError(f"{script.name} does not import torch, and all of the remedies are for torch.")
         working = "the GPU is busy" if step.on_gpu else "torch's operators run"
-        progress.say(
-            f"A step takes {duration(step.wall_us)}, and {working} for {step.busy_us / step.wall_us:.0%} of it"
-        )
+        share = step.busy_us / step.wall_us
+        progress.say(f"A step takes {duration(step.wall_us)}, and {working} for {share:.0%} of it")
         remedies = [*more, *known.values()]
         timed = outline.loop_at(*chosen) if chosen else None
         request = search.Request(script, step, outline, remedies, 60 * minutes, lowers_precision, timed)

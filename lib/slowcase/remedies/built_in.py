@@ -1,4 +1,4 @@
-"""The remedies that come with slowcase. Where nothing predicts their gains, a script gets them in this order."""
+"""The remedies that come with slowcase. Where no gain is predicted, a script gets them in this order."""
 
 from slowcase.remedies.families import (
     attention,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from slowcase.gpu.torch_internals import OperatorWatcher, pytree
-from slowcase.racing.checking import precision, sensitivity
+from slowcase.racing.checking import accuracy, precision, sensitivity
 from slowcase.racing.staging import arrays
 
 SUM_ERROR = 32  # epsilons, by which a long sum in fp32 or fp64 moves with its order
@@ -42,7 +42,10 @@ class Nudger(OperatorWatcher):
         if tensor.is_cuda and tensor.dtype == torch.float32 and precision.uses_tf32(operator):
             size = precision.TF32 / 2
         self.largest = max(self.largest, size)
-        self._seed += 1
-        nudged = tensor.clone()
-        sensitivity.change_within_range(nudged, partial(sensitivity.nudge, size), self._seed)
-        tensor.copy_(tensor.where(tensor == tensor.round(), nudged))  # a mask or an index is exact
+        # In pieces, since each nudge takes several times the memory of what it moves.
+        is_large = tensor.numel() > accuracy.CHUNK and tensor.is_contiguous()
+        for piece in tensor.view(-1).split(accuracy.CHUNK) if is_large else [tensor]:
+            self._seed += 1
+            nudged = piece.clone()
+            sensitivity.change_within_range(nudged, partial(sensitivity.nudge, size), self._seed)
+            piece.copy_(piece.where(piece == piece.round(), nudged))  # a mask or an index is exact

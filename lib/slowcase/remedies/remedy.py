@@ -81,8 +81,8 @@ class Remedy:
     Args:
         name: What the table calls it.
         lines: Python that runs once, after the step is defined. It sees `torch`, the function `step` and the
-            step's models and optimizers, and may rebind `step`. Of what else it changes, only those and torch's flags
-            are put back. It may also be a function that returns the lines for a `Situation`.
+            step's models and optimizers, and may rebind `step`. Of what else it changes, only those and
+            torch's flags are put back. It may also be a function that returns the lines for a `Situation`.
         applies: Says whether it is worth trying in a `Situation`.
         addresses: Says whether it would win a `Finding`'s time. That gives its predicted speed-up.
         lowers_precision: If so, it is listed apart, with its error in place of a check.
@@ -148,7 +148,7 @@ def _loaded(entry_point: metadata.EntryPoint) -> Remedy:
 def offered(
     built_in: Collection[Remedy], only: Collection[str] | None
 ) -> tuple[dict[str, Remedy], dict[str, str]]:
-    """Return the remedies by name, or `only` some, and for each entry point that cannot be loaded, the reason."""
+    """Return the remedies by name, or `only` some, and why each entry point that cannot be loaded fails."""
     remedies = {remedy.name: remedy for remedy in built_in}
     failures = {}
     for entry_point in metadata.entry_points(group=ENTRY_POINTS):

@@ -154,7 +154,7 @@ class Tolerance:
         return Fault(step, f"the size of {IN_ALL[kind]}", f"is {other:.3g}, and {self._owner}'s {size:.3g}")
 
     def faults(self, step: int, parts: Parts) -> Iterator[Fault]:
-        """Yield what is wrong with a run's parts after that step. Those that only one run has are left out."""
+        """Yield what is wrong with a run's parts after that step. One that only one run has is left out."""
         wanted, allowances = self._wanted.after[step], self._allowances(step)
         # A setting that differs is the likeliest cause of all else that does.
         for name in sorted(wanted, key=lambda name: wanted[name].kind != SETTING):

@@ -22,7 +22,8 @@ ANSWERS = {
     "different": "different",
     "unchecked": "unchecked",
 }
-BY_CHANCE = "It draws other random numbers, so it was held only to the spread between seeds, which a small fault can pass."
+BY_CHANCE = "It draws other random numbers, so it was held only to the spread between seeds."
+BY_CHANCE += " A small fault can pass that."
 
 
 def _ratio(interval: Interval) -> str:
@@ -109,7 +110,7 @@ class ScriptVerification(Reported):
 
 
 class Speedup(Reported):
-    """What `speedup` found. `diff` is empty if nothing wins, and `table` has a row for each set that it tried."""
+    """What `speedup` found. `diff` is empty if nothing wins, and `table` has a row for each race."""
 
     def __init__(self, search: Search, diff_file: str = "") -> None:
         self.diff = search.diff
@@ -117,8 +118,10 @@ class Speedup(Reported):
         self._diff_file = diff_file
         self._best = None if search.best is None else search.attempts[search.best]
         rows = [{"remedies": " + ".join(each.parts), **_as_data(each.race)} for each in search.attempts]
-        self.table = pd.DataFrame(rows, columns=["remedies", "speedup", "low", "high", "answers", "reason"])
-        self.table = self.table.astype(dict.fromkeys(["speedup", "low", "high"], float))
+        self.table = pd.DataFrame(
+            rows, columns=["remedies", "speedup", "low", "high", "answers", "error", "reason"]
+        )
+        self.table = self.table.astype(dict.fromkeys(["speedup", "low", "high", "error"], float))
 
     def _latest(self, parts: list[str]) -> Attempt | None:
         """Return the latest race of exactly those remedies that passed."""
@@ -149,7 +152,7 @@ class Speedup(Reported):
 
     @property
     def once_s(self) -> float:
-        """The diff's one-time cost. The first run of a remedy compiles, and later ones find that in a cache."""
+        """The diff's one-time cost. A compiler's first run fills the cache that later ones read."""
         if not self._best:
             return 0
         last = set(self._best.parts)
@@ -198,7 +201,8 @@ class Speedup(Reported):
             )
             return [Text(f"{tried}, so there is no diff for {name}.")]
         race = self._best.race
-        answer = f"With this diff, {name} has {_ratio(speedup)} its speed, and its answers are {_answers(race.check)}."
+        answer = f"With this diff, {name} has {_ratio(speedup)} its speed, "
+        answer += f"and its answers are {_answers(race.check)}."
         return [
             Text(f"{answer} {self._cost(race)}"),
             Source(self.diff.rstrip("\n").replace("\r", ""), "diff"),

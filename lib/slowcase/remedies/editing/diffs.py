@@ -23,7 +23,7 @@ def unified(files: Mapping[Path, bytes], folder: Path) -> bytes:
     for path, contents in sorted(files.items()):
         name = os.fsencode(path.relative_to(folder))
         name += b"\t" if b" " in name else b""  # which tells git where a name with spaces ends
-        # With no "diff --git" line, git takes the names from the folder that it runs in, and not from the root.
+        # With no "diff --git" line, git takes the names from the folder that it runs in, not the root.
         old, new = (io.BytesIO(text).readlines() for text in (path.read_bytes(), contents))
         lines += difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name)
     return b"".join(line if line.endswith(b"\n") else line + NO_LAST_NEWLINE for line in lines)

@@ -82,7 +82,7 @@ def scope_of(module: ast.Module, path: Sequence[ast.stmt]) -> Scope:
 
 
 class Liveness:
-    """The variables of one function or module whose values may still be read, after each of its statements."""
+    """The variables of one function or module that may still be read, after each of its statements."""
 
     def __init__(self, scope: Scope) -> None:
         inner = [node for node in ast.walk(scope) if isinstance(node, FUNCTIONS) and node is not scope]

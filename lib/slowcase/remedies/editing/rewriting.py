@@ -39,8 +39,7 @@ def _with_argument(call: cst.Call, argument: cst.Arg) -> cst.Call:
     if not call.args:
         return call.with_changes(args=[argument])
     *earlier, last = call.args
-    before_last: Any = earlier[-1].comma if earlier else None
-    opening = before_last.whitespace_after if before_last else call.whitespace_before_args
+    opening = getattr(earlier[-1].comma, "whitespace_after", None) if earlier else call.whitespace_before_args
     closing = last.comma.whitespace_after if isinstance(last.comma, cst.Comma) else None
     if isinstance(opening, cst.ParenthesizedWhitespace) and isinstance(closing, cst.ParenthesizedWhitespace):
         between = closing.with_changes(indent=opening.indent, last_line=opening.last_line)

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from slowcase.hosting.inventory import Line
 from slowcase.remedies.editing import liveness
@@ -18,7 +19,7 @@ MOST_OPERATORS = 20_000
 
 @dataclass
 class Segment:
-    """Statements of one block that could be a graph. `deferred` ones lie among them, and can follow instead."""
+    """Statements of one block that could be a graph. `deferred` ones lie among them, and can follow."""
 
     statements: list[ast.stmt] = field(default_factory=list)
     deferred: list[ast.stmt] = field(default_factory=list)
@@ -28,6 +29,11 @@ class Segment:
     def all(self) -> list[ast.stmt]:
         """The statements whose work the graph holds."""
         return [*self.statements, self.tail] if self.tail else self.statements
+
+
+def _commute(statement: ast.stmt, others: Sequence[ast.stmt]) -> bool:
+    """Say whether the statement and the others share no variable that one of them assigns."""
+    return not (reads(statement) & writes(*others) or writes(statement) & (reads(*others) | writes(*others)))
 
 
 class ScopeSearch:
@@ -71,7 +77,7 @@ class ScopeSearch:
         return None
 
     def _can_be_deferred(self, statement: ast.stmt) -> bool:
-        """Say whether it only logs, so that it would do the same after the backward pass and the optimizer."""
+        """Say whether it only logs, and so would do the same after the optimizer's step."""
         lines = self._file.lines_of(statement)
         uses_the_model = any(
             line.reads_weights or line.calls_a_model or line.steps or line.runs_backward for line in lines
@@ -100,41 +106,41 @@ class ScopeSearch:
         has_backward = any(line.runs_backward for line in self._file.lines_of(*statements))
         return self._awaits_backward(statements) or (has_backward and has_no_step)
 
+    def _obstacles_to(self, statement: ast.stmt) -> list[str]:
+        if shared := writes(statement) & self._lives.shared:
+            return [f"{self._file.place(statement)} sets {min(shared)}, which a function reads"]
+        return self._file.obstacles(statement)
+
+    def _with_tail(self, segment: Segment, statement: ast.stmt, loop: liveness.Loop | None) -> Segment | None:
+        """Return the segment ended by a statement like `values[t] = critic(x)`, without its target."""
+        only_stores = (
+            isinstance(statement, ast.Assign) and len(statement.targets) == 1 and not writes(statement)
+        )
+        if not (isinstance(statement, ast.Assign) and only_stores and segment.statements) or segment.deferred:
+            return None
+        ended = Segment(segment.statements, [], statement)
+        return None if self._why_it_varies(ended, loop) else ended
+
     def _grown(self, block: Sequence[ast.stmt], loop: liveness.Loop | None) -> Segment:
         """Return the longest segment that begins with the block's first statement, before any trimming."""
         segment = Segment()
-        for statement in block:
-            if self._file.holds_the_steps(statement):
-                break
+        met: list[str] = []  # the obstacles of the statements that are not in it
+        for statement in takewhile(lambda each: not self._file.holds_the_steps(each), block):
             longer = Segment([*segment.statements, statement], segment.deferred)
-            obstacles = self._file.obstacles(statement)
-            if shared := writes(statement) & self._lives.shared:
-                obstacles = obstacles or [
-                    f"{self._file.place(statement)} sets {min(shared)}, which a function reads"
-                ]
-            if not obstacles and isinstance(statement, ast.Assign) and len(statement.targets) == 1:
-                with_tail = Segment(segment.statements, segment.deferred, statement)
-                if (
-                    self._why_it_varies(longer, loop)
-                    and segment.statements
-                    and not self._why_it_varies(with_tail, loop)
-                ):
-                    return with_tail if not writes(statement) and not segment.deferred else segment
-            obstacles = obstacles or list(filter(None, [self._why_it_varies(longer, loop)]))
-            deferred = segment.deferred
-            is_in_order = not (
-                reads(statement) & writes(*deferred)
-                or writes(statement) & (reads(*deferred) | writes(*deferred))
-            )
-            if not obstacles and is_in_order:
+            obstacles = self._obstacles_to(statement)
+            if not obstacles and (varying := self._why_it_varies(longer, loop)):
+                if ended := self._with_tail(segment, statement, loop):
+                    return ended
+                obstacles = [varying]
+            met += obstacles
+            if not obstacles and _commute(statement, segment.deferred):
                 segment = longer
             elif obstacles and self._is_unfinished(segment.statements) and self._can_be_deferred(statement):
-                segment.deferred = [*deferred, statement]
+                segment.deferred = [*segment.deferred, statement]
             else:
-                if self._awaits_backward(segment.statements) or any(
-                    line.calls_a_model for line in self._file.lines_of(statement)
-                ):
-                    self.obstacles += obstacles
+                calls_a_model = any(line.calls_a_model for line in self._file.lines_of(statement))
+                if calls_a_model or self._awaits_backward(segment.statements):
+                    self.obstacles += met
                 break
         return segment
 

@@ -29,7 +29,7 @@ def _avoid_cudnn(draft: Draft) -> None:
 
 
 def _back_end(name: str, edit: Callable[[Draft], None] | None, replaces: str) -> Remedy:
-    """Return the remedy for one back end. In a script, it is tried only in place of the one that it `replaces`."""
+    """Return the remedy for one back end. A script gets it only if it uses the one it `replaces`."""
 
     def applies(situation: Situation) -> bool:
         is_worth_it = _uses(situation, replaces) or not situation.is_a_script

@@ -1,4 +1,4 @@
-"""torch.compile, of the models or of their repeated blocks, and the static cache that lets `generate` use it."""
+"""torch.compile, of the models or their repeated blocks, and the static cache that lets `generate` use it."""
 
 from collections.abc import Callable
 from functools import partial

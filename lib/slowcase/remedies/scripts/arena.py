@@ -3,6 +3,7 @@
 import math
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -24,9 +25,12 @@ from slowcase.remedies.scripts.messages import Orders, Stop
 from slowcase.remedies.scripts.moments import Moment
 
 CONTEXT_BYTES = 1 << 30  # of the GPU's memory, for CUDA's context and our own recording
-HEADROOM = 1.5  # times the old script's memory, that an edited one is expected to take
+HEADROOM = 1.25  # times the old script's memory, that an edited one is expected to take
 SAME_HASHES = {"PYTHONHASHSEED": "0"}  # so that a set of words has the same order in every run
 UNHURRIED = {"OMP_WAIT_POLICY": "PASSIVE"}  # or idle threads would spin on the cores that other runs need
+CROWDED = re.compile(
+    r"out of memory|OutOfMemory|ALLOC_FAILED|address already in use|EADDRINUSE|signal 9", re.I
+)
 POLL_SECONDS = 1.0
 
 
@@ -63,6 +67,11 @@ class Run:
         """Whether its script has run to its end."""
         return bool(self.stops) and self.stops[-1].has_ended
 
+    @property
+    def lacked_room(self) -> bool:
+        """Whether it may have failed only because other runs held the memory or its port."""
+        return bool(CROWDED.search(self.failure))
+
     def start(self) -> None:
         """Start its process, which runs until its first stop."""
         ours, theirs = socket.socketpair()
@@ -89,7 +98,8 @@ class Run:
         """Stop all its processes, with their threads."""
         assert self._program
         warden.send(signal.SIGSTOP, [stop.process for stop in self.stops[-1:]])  # since a search takes time
-        self._frozen = self._program.processes()
+        own = self.stops[-1].frozen if self.is_waiting else []
+        self._frozen = [process for process in self._program.processes() if process not in own]
         warden.send(signal.SIGSTOP, self._frozen)
 
     def thaw(self) -> None:

@@ -1,7 +1,6 @@
 """A heat: the old script and some new ones take turns, a block of steps at a time."""
 
 import math
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,9 +14,6 @@ from slowcase.remedies.scripts.arena import Arena, Run
 from slowcase.remedies.scripts.messages import TO_THE_END
 from slowcase.remedies.scripts.plan import Plan
 
-CROWDED = re.compile(
-    r"out of memory|OutOfMemory|ALLOC_FAILED|address already in use|EADDRINUSE|signal 9", re.I
-)
 OUT_OF_TIME = "the time ran out before it had warmed up"
 FEWEST_TOGETHER = 3
 LAGGING = 1.6  # times the start-up of the first script that is ready, for which the others are waited for
@@ -172,7 +168,7 @@ class Heat:
         """Add the group's runs to the pairs, or put back those that may have failed for want of room."""
         old = self._group.get(None) or self._last_old
         assert old
-        crowded = [run for run in self._group.values() if was_shared and CROWDED.search(run.failure)]
+        crowded = [run for run in self._group.values() if was_shared and run.lacked_room]
         if crowded:
             self._arena.capacity = max(1, min(self._arena.capacity, len(self._group)) // 2)
         if old.failure and old not in crowded and old.failure != OUT_OF_TIME:

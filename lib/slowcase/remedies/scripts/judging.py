@@ -32,6 +32,7 @@ class Evidence:
         self._orders = replace(orders, first_stop=orders.checked[-1])
         self._deadline = deadline
         self._runs: dict[Orders, Run] = {}
+        self._repeated: set[Orders] = set()  # alone, after they had failed for want of room
 
     def _started(self, all_orders: Sequence[Orders]) -> list[Run]:
         for orders in all_orders:
@@ -51,7 +52,12 @@ class Evidence:
     def finished(self, runs: Sequence[Run]) -> list[Run]:
         """Wait for the runs, and return those that have recorded their steps."""
         self._arena.wait_for(runs, lambda: self._deadline)
-        return [run for run in runs if run.moments]
+        for run in runs:
+            if run.lacked_room and run.orders not in self._repeated:
+                self._repeated.add(run.orders)
+                self._runs[run.orders] = self._arena.add(self._script, run.orders)
+                self._arena.wait_for([self._runs[run.orders]], lambda: self._deadline)
+        return [self._runs[run.orders] for run in runs if self._runs[run.orders].moments]
 
 
 def _is_same(one: Part, other: Part) -> bool:
@@ -71,7 +77,7 @@ def draws_random_numbers(run: Run) -> bool:
 
 
 def _have_the_same_random_numbers(old: Moment, new: Moment) -> bool:
-    """Each worker has its own seed, and makes every Nth batch. So only the first few batches stay the same."""
+    """Compare the generators' states. Each worker has its own seed, so their number counts too."""
     fewer = min(old.workers, new.workers)
     has_other_workers = old.workers != new.workers and 0 < fewer < max(old.batches, new.batches)
     return old.random_states == new.random_states and not has_other_workers
@@ -157,7 +163,7 @@ class Comparison:
         return self._trajectory(self._new)
 
     def _score_error(self, run: Run) -> float:
-        """Return the largest relative error in the scores that follow the same tokens as in the old script."""
+        """Return the largest relative error in the scores that follow the old script's own tokens."""
         errors = [
             distance(part, wanted[0]) / (norm(wanted[0]) or 1)
             if part.not_finite == wanted[0].not_finite

@@ -36,6 +36,7 @@ class Stop:
 
     process: int
     steps: int = 0
+    frozen: list[int] = field(default_factory=list)  # its workers, which it thaws itself
     ns: float = 0  # that the steps since the last stop took
     moments: "dict[int, Moment]" = field(default_factory=dict)
     settings: "Parts" = field(default_factory=dict)  # of its optimizers, in the latest step

@@ -215,7 +215,7 @@ class Recorder:
         return parts
 
     def _loss(self) -> Parts:
-        """Return the loss of each step since the last moment. That of several backward passes is their sum."""
+        """Return the loss of each step since the last moment. Several backward passes add up."""
         steps, self._losses = list(self._losses.values()), defaultdict(list)
         if not steps:
             return {}
@@ -223,7 +223,7 @@ class Recorder:
         return {LOSS: part_of(OUTPUT, sums)._replace(epsilon=precision.coarsest(steps[0]))}
 
     def moment(self, place: Place | None, is_first: bool) -> Moment:
-        """Record the state at the end of a step. `place` is the loop whose turn has ended, if there is one."""
+        """Record the state at the end of a step. `place` is the loop whose turn has ended, if any."""
         if not self._groups:
             self._note_dropout()
         moment = Moment(self._loss() | self.settings(), chances=dict(self._chances))

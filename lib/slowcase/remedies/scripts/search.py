@@ -253,8 +253,9 @@ def _advice(step: Step, situation: Situation) -> list[str]:
     if not (kinds.LAUNCH_BOUND in situation.kinds and step.peak_bytes and step.free_bytes):
         return []
     return [
-        "As it stands the GPU waits for launches, so a larger batch would take little longer. That changes the "
-        f"computation. The script takes {amount(step.peak_bytes)}, and {amount(step.free_bytes)} more is free."
+        "As it stands the GPU waits for launches, so a larger batch would take little longer. "
+        f"That changes the computation. The script takes {amount(step.peak_bytes)}, "
+        f"and {amount(step.free_bytes)} more is free."
     ]
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,11 +14,11 @@ from slowcase.gpu import devices, torch_internals
 from slowcase.hosting import memory
 from slowcase.hosting.loops import Place
 from slowcase.hosting.step_counter import StepCounter
-from slowcase.process import warden
 from slowcase.remedies.nudging import Nudger
 from slowcase.remedies.scripts import moments, stopwatch
 from slowcase.remedies.scripts.messages import Orders, Stop
 from slowcase.remedies.scripts.seeds import Seeds
+from slowcase.remedies.scripts.workers import Workers
 
 
 class Side(StepCounter):
@@ -33,13 +32,14 @@ class Side(StepCounter):
         self._next_stop = orders.first_stop
         self._seeds = Seeds(orders.other_seed if orders.reseeds_its_models else 0)
         self._recorder = moments.Recorder()
-        self._stopwatch = stopwatch.Stopwatch()
+        self._workers = Workers()
+        self._stopwatch = stopwatch.Stopwatch(self._workers)
         self._nudger = None if orders.nudge_seed is None else Nudger(orders.nudge_seed)
         self._is_set_up = False
-        self._held_workers: list[int] = []
         self._hooks = ExitStack()
         self._hooks.enter_context(self.running(with_losses=True))
-        self._hooks.enter_context(torch_internals.around_workers(self._release_workers, self._hold_workers))
+        self._hooks.enter_context(torch_internals.around_workers(self._workers.thaw, self._after_a_batch))
+        self._hooks.enter_context(torch_internals.making_batches_through(self._workers.paced))
         os.register_at_fork(after_in_child=self._leave_workers_alone)
         if not orders.stepping.loop:
             moments.after_calls(Optimizer, "__init__", lambda *_: self._end_the_set_up())
@@ -48,16 +48,11 @@ class Side(StepCounter):
         if self._nudger:
             self._nudger.is_paused = True
 
-    def _hold_workers(self, workers: list[int]) -> None:
-        """During the warm-up, let workers run only while they are waited for. Compiling would give them a lead."""
+    def _after_a_batch(self) -> None:
+        """In the warm-up, let workers run only while they are waited for, or compiling gives them a lead."""
         self._recorder.batches += 1
         if self.steps < self._orders.warm - 1 and self.is_the_main_thread():
-            self._held_workers = workers
-            warden.send(signal.SIGSTOP, workers)
-
-    def _release_workers(self, _: list[int]) -> None:
-        warden.send(signal.SIGCONT, self._held_workers)
-        self._held_workers = []
+            self._workers.freeze()
 
     def _end_the_set_up(self) -> None:
         """Begin to differ from the plain run, as the orders say. The models have been made by now."""
@@ -136,6 +131,7 @@ class Side(StepCounter):
         """Return what has happened since the last stop, and begin anew."""
         stop = self.latest
         stop.steps, stop.ns, stop.settings = self.steps, self._stopwatch.ns, self._recorder.settings()
+        stop.frozen = self._workers.frozen
         stop.largest_nudge = self._nudger.largest if self._nudger else 0
         self._stopwatch.ns = 0
         self.latest = Stop(os.getpid(), peak_bytes=stop.peak_bytes)

@@ -12,7 +12,7 @@ WORTH_A_LINE = 1.03  # the least gain for which a remedy stays in the diff
 
 
 class Standings:
-    """Holds the latest race of each set, and hands over the best. The empty set is the script as it stands."""
+    """Holds the latest race of each set, and hands over the best. The empty set is the script itself."""
 
     def __init__(self, search: Search, candidates: Candidates) -> None:
         self.best: Parts = ()

@@ -1,7 +1,5 @@
 """Time a script's steps in blocks, so that nothing of it gets ahead or falls behind while it is stopped."""
 
-import multiprocessing
-import signal
 import time
 from functools import cache
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import torch
 
 from slowcase.gpu import devices, torch_internals, tracer
-from slowcase.process.warden import send
+from slowcase.remedies.scripts.workers import Workers
 
 CALIBRATING_TICKS = 2_000_000
 LEAST_BACKLOG_NS = 100_000  # a wait shorter than this is the cost of waiting
@@ -40,20 +38,19 @@ class Stopwatch:
     the host had queued, so a start keeps the GPU busy for as long again: the host gets its lead back.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, workers: Workers) -> None:
         self.ns = 0.0
         self._began_ns = time.perf_counter_ns()
         self._device: int | None = None
         self._began_event: Any = None
         self._backlog_ns = 0
-        self._workers: list[int] = []
+        self._workers = workers
 
     def stop(self) -> None:
         """Stop at the moment at which the work that has been queued so far ends."""
         now = time.perf_counter_ns()
         end = _event(self._device) if self._device is not None else None
-        self._workers = [worker.pid for worker in multiprocessing.active_children() if worker.pid]
-        send(signal.SIGSTOP, self._workers)
+        self._workers.freeze()
         waiting_since = time.perf_counter_ns()
         tracer.synchronize()
         waited_ns = time.perf_counter_ns() - waiting_since
@@ -65,7 +62,7 @@ class Stopwatch:
         self._device = devices.fullest()
         with devices.made_current(self._device):
             rate = 0 if self._device is None else _ticks_per_ns(self._device)
-            send(signal.SIGCONT, self._workers)
+            self._workers.thaw()
             if self._device is not None:
                 if self._backlog_ns:
                     torch_internals.spin(int(rate * self._backlog_ns))

@@ -1,0 +1,83 @@
+"""`speedup` and `verify` where only a GPU can show them right: CUDA graphs, and a host that runs ahead."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import slowcase as sc
+from slowcase import cli
+
+pytestmark = pytest.mark.usefixtures("elsewhere")
+TRAINING = """\
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def train(model, loader, optimizer, schedule, scaler):
+    total = 0
+    for x, y in loader:
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            loss = nn.functional.cross_entropy(model(x.to("cuda")), y.to("cuda"))
+        total += loss.item()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        schedule.step()
+    return total
+
+
+model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.Dropout(0.1)) for _ in range(9))).cuda()
+loader = DataLoader(TensorDataset(torch.randn(60, 32), torch.randint(32, (60,))), 16, shuffle=True)
+optimizer = torch.optim.Adam(model.parameters())
+schedule, scaler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 400), torch.amp.GradScaler()
+for epoch in range(100):
+    print(train(model, loader, optimizer, schedule, scaler))
+"""
+STEP = """\
+import time, torch
+model = torch.nn.Linear(64, 64).cuda()
+optimizer, x = torch.optim.Adam(model.parameters(), capturable=True), torch.randn(8, 64, device="cuda")
+def step():
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+"""
+BY_HAND = """\
+with torch.cuda.stream(torch.cuda.Stream()):
+    for _ in range(3):
+        step()
+torch.cuda.synchronize()
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    step()
+for _ in range(397):
+    graph.replay()
+"""
+
+
+def verified(old, new, capfd):
+    Path("old.py").write_text(old)
+    Path("new.py").write_text(new)
+    cli.main(["verify", "old.py", "new.py", "--json"])
+    return json.loads(capfd.readouterr().out)
+
+
+def test_a_graph_takes_uploads_a_scaler_a_schedule_and_a_short_last_batch():
+    Path("train.py").write_text(TRAINING)
+    speedup = sc.profile("train.py").verify(only="CUDA graph")
+    assert list(speedup.table.answers) == ["same"], speedup
+    assert re.search(r"\+ +loss = forward_and_backward\(.*x\.to\('cuda'\)", speedup.diff), speedup
+
+
+def test_steps_that_a_graph_replays_are_counted_and_checked(capfd):
+    result = verified(STEP + "for _ in range(400):\n    step()\n", STEP + BY_HAND, capfd)
+    assert (result["answers"], result["steps_checked"], result["passes"]) == ("same", 20, True), result
+
+
+def test_host_work_that_the_gpu_hides_stays_hidden_between_blocks(capfd):
+    loop = "for _ in range(10):\n time.sleep(HOST)\n x.sum().item()\n torch.cuda._sleep(10**8 * 2)\n step()\n"
+    result = verified(STEP + loop.replace("HOST", "0.05"), STEP + loop.replace("HOST", "0"), capfd)
+    assert result["answers"] == "same" and result["speedup"] < 1.25, result

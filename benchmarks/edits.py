@@ -1,4 +1,4 @@
-"""Count how often `slowcase verify` is right: `python benchmarks/edits.py [seen|unseen|all] [OUT.csv]`."""
+"""Count how often `slowcase verify` is right: `python benchmarks/edits.py [SET|all] [OUT.csv]`."""
 
 import json
 import subprocess
@@ -30,7 +30,7 @@ def judge(edit: Edit) -> dict[str, Any]:
 def main(which: str = "all", out: str | None = None) -> None:
     """Judge each edit of those sets, and print the score."""
     rows = []
-    for name in ("seen", "unseen") if which == "all" else (which,):
+    for name in ("seen", "tuned", "unseen") if which == "all" else (which,):
         for edit in import_module(f"edit_trials.{name}").EDITS:
             rows.append({"set": name, **judge(edit)})
             print(*rows[-1].values(), sep=" | ", flush=True)

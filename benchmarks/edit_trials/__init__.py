@@ -1,7 +1,7 @@
 """Honest and wrong edits of the scripts in benchmarks/scripts/edited, on which `slowcase verify` is scored.
 
-Those in seen.py were at hand while its rule was made. Those in unseen.py were written afterwards, without
-sight of it. All are model-written and model-labelled.
+Those in seen.py and tuned.py were at hand while its rule was made. Those in unseen.py were written
+afterwards, without sight of it. All are model-written and model-labelled.
 """
 
 from pathlib import Path

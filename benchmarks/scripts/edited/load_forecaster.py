@@ -12,7 +12,7 @@ parser.add_argument("--epochs", type=int, default=8)
 parser.add_argument("--bptt", type=int, default=24)
 parser.add_argument("--hidden", type=int, default=32)
 parser.add_argument("--lr", type=float, default=0.2)
-parser.add_argument("--clip", type=float, default=0.5)
+parser.add_argument("--clip", type=float, default=0.25)
 args = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
 

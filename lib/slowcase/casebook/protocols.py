@@ -42,7 +42,7 @@ PROTOCOLS = {
     "profiles": Protocol(
         "the profiler",
         number="2",
-        fingerprint="d2346f289a32d2d4958b78c6",
+        fingerprint="cab700428930d2ee8d028b78",
         files="""gpu/ceilings.py
         tracing/host.py tracing/idle.py tracing/launched.py tracing/pace.py tracing/patterns.py
         tracing/summary.py tracing/watch.py tracing/work.py
@@ -52,8 +52,9 @@ PROTOCOLS = {
     "scripts": Protocol(
         "the racing of scripts",
         number="1",
-        fingerprint="f763fa55a8d39041979688c7",
+        fingerprint="ac1481cce376f503d638b20d",
         files="""remedies/tolerance.py remedies/scripts/heat.py remedies/scripts/judging.py
+        remedies/scripts/matching.py remedies/scripts/workers.py
         remedies/scripts/plan.py remedies/scripts/side.py remedies/scripts/stopwatch.py""",
     ),
     "commands": Protocol(

@@ -56,24 +56,32 @@ def summary(code: Disassembly) -> Code:
     )
 
 
-def _with_line_information(launch: Launch, code: Disassembly, rebuilds: Rebuilds) -> Path | None:
-    """Return the binary that ran if it has line information, or else one of the very same instructions.
+def _with_line_information(
+    launch: Launch, code: Disassembly, rebuilds: Rebuilds
+) -> tuple[Path, Disassembly] | None:
+    """Return the binary that ran if it has line information, or else one that is built from its source.
 
     Returns None if its source is unknown, and raises a ValueError if no rebuild of that matches.
     """
     assert launch.binary
     binary = launch.binary.read_bytes()
     if binaries.embedded_ptx(binary):
-        return launch.binary
-    was_rebuilt = False
-    for cubin in rebuilds(launch.symbol, binary):
-        path = launch.binary.with_suffix(".rebuilt")
+        return launch.binary, code
+    others: dict[tuple[str, ...], tuple[Path, Disassembly]] = {}  # by their instructions
+    for number, cubin in enumerate(rebuilds(launch.symbol, binary)):
+        path = launch.binary.with_suffix(f".rebuilt-{number}")
         path.write_bytes(cubin)
         with suppress(UsageError):
-            if nvidia.read_file(path, launch.symbol)["instructions"] == code["instructions"]:
-                return path
-            was_rebuilt = True
-    if was_rebuilt:
+            rebuilt = nvidia.read_file(path, launch.symbol)
+            if rebuilt["instructions"] == code["instructions"]:
+                return path, rebuilt
+            others[tuple(rebuilt["instructions"])] = path, rebuilt
+    # CuPy's disk cache may hold what another process built, and NVRTC's output can differ between processes.
+    # All of CuPy's kernels have their sources, so if only one fits, it is this kernel's.
+    fitting = [pair for pair in others.values() if pair[1]["shared_bytes"] == code["shared_bytes"]]
+    if len(fitting) == 1 and "cupy" in str(launch.launcher):
+        return fitting[0]
+    if others:
         raise ValueError(OTHER_CODE)
     return None
 
@@ -87,9 +95,10 @@ def _order(kernel: Kernel, launch: Launch | None, arch: str, rebuilds: Rebuilds)
     code = nvidia.read_file(launch.binary, launch.symbol)
     kernel.code = summary(code)
     text, lines = None, binaries.Lines({}, {})
-    if cubin := _with_line_information(launch, code, rebuilds):
+    if with_lines := _with_line_information(launch, code, rebuilds):
+        cubin, rebuilt = with_lines
         text, lines = binaries.embedded_ptx(cubin.read_bytes()), binaries.source_lines(cubin, launch.symbol)
-        parts = mix.of(code["instructions"]).items()
+        parts = mix.of(rebuilt["instructions"]).items()
         kernel.lines = {kind: lines.of_instructions.get(part.position, "") for kind, part in parts}
     else:
         with suppress(UsageError):  # the launcher may hold no code of its own

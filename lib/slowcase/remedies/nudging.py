@@ -20,11 +20,12 @@ ARITHMETIC = re.compile(
 class Nudger(OperatorWatcher):
     """Moves the results of the arithmetic that runs inside it, as another order of operations would."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, scale: float = 1) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.largest = 0.0  # of its nudges, relative
         self.is_paused = False
         self._seed = seed << 32
+        self._scale = scale
 
     def saw(self, operator: Any, arguments: Any, result: Any) -> None:
         if self.is_paused or not ARITHMETIC.search(str(operator)):
@@ -47,5 +48,7 @@ class Nudger(OperatorWatcher):
         for piece in tensor.view(-1).split(accuracy.CHUNK) if is_large else [tensor]:
             self._seed += 1
             nudged = piece.clone()
-            sensitivity.change_within_range(nudged, partial(sensitivity.nudge, size), self._seed)
+            sensitivity.change_within_range(
+                nudged, partial(sensitivity.nudge, self._scale * size), self._seed
+            )
             piece.copy_(piece.where(piece == piece.round(), nudged))  # a mask or an index is exact

@@ -28,6 +28,7 @@ class Fault(NamedTuple):
     step: int
     name: str
     how: str  # in words that go on from the name
+    kind: str = OUTPUT
 
     def __str__(self) -> str:
         return f"after step {self.step}, {self.name} {self.how}"
@@ -92,7 +93,7 @@ class Tolerance:
         distances = (distance(part, want) for part in parts if part and part.not_finite == want.not_finite)
         return max(filter(math.isfinite, distances), default=0.0)
 
-    def _least_share(self, want: Part, usual_for_updates: float) -> float:
+    def _least_share(self, want: Part, usual: float) -> float:
         """Return the share of its size by which a part may differ, whatever its own evidence says."""
         if not want.epsilon:
             return 0
@@ -100,14 +101,16 @@ class Tolerance:
             return SUM_ERROR * precision.FP32
         if want.kind == OUTPUT:
             return max(self._largest_nudge, 2 * want.epsilon, SUM_ERROR * min(want.epsilon, precision.FP32))
-        return max(LEAST_SHARE, 2 * want.epsilon, MARGIN * usual_for_updates if want.kind == UPDATE else 0)
+        return max(LEAST_SHARE, 2 * want.epsilon, MARGIN * usual)
 
     def _allowances(self, step: int) -> dict[str, float]:
         wanted = self._wanted.after[step]
         spreads = {name: self._spread(self._runs, step, name) for name in wanted}
-        updates = [name for name, part in wanted.items() if part.kind == UPDATE and part.epsilon]
         # A small tensor's own evidence can miss the rare element whose update changes its sign.
-        usual = math.hypot(*(spreads[name] for name in updates)) / (joint_norm(wanted, updates) or 1)
+        usual = {}
+        for kind in (UPDATE, STATE):
+            names = [name for name, part in wanted.items() if part.kind == kind and part.epsilon]
+            usual[kind] = math.hypot(*(spreads[name] for name in names)) / (joint_norm(wanted, names) or 1)
         allowances = {}
         for name, want in wanted.items():
             size, spread = norm(want), spreads[name]
@@ -118,7 +121,9 @@ class Tolerance:
                 later = [other for other in steps if other >= step][:STEPS_THAT_COUNT]
                 spread = 2 * max(self._spread(self._runs, other, name) for other in later)
             rounded = min(want.epsilon * want.start * math.sqrt(step), MOST_ROUNDED_AWAY * size)
-            allowances[name] = MARGIN * spread + self._least_share(want, usual) * size + rounded
+            allowances[name] = (
+                MARGIN * spread + self._least_share(want, usual.get(want.kind, 0)) * size + rounded
+            )
             # A bias before a norm has a gradient of zero, so rounding alone decides all that follows from it.
             is_rounding_alone = 0 < size <= self._spread(self._nudged, step, name)
             if len(self._nudged) > 1 and want.kind in (UPDATE, STATE) and is_rounding_alone:
@@ -159,6 +164,6 @@ class Tolerance:
         # A setting that differs is the likeliest cause of all else that does.
         for name in sorted(wanted, key=lambda name: wanted[name].kind != SETTING):
             if name in parts and (how := self._how_it_differs(parts[name], wanted[name], allowances[name])):
-                yield Fault(step, name, how)
+                yield Fault(step, name, how, wanted[name].kind)
         if fault := self.size_fault(step, parts, UPDATE, MOST_OTHER_SIZE):
             yield fault

@@ -68,6 +68,11 @@ class Run:
         return bool(self.stops) and self.stops[-1].has_ended
 
     @property
+    def draws_random_numbers(self) -> bool:
+        """Whether any generator moved during the steps that it recorded."""
+        return len({tuple(moment.random_states) for moment in self.moments.values()}) > 1
+
+    @property
     def lacked_room(self) -> bool:
         """Whether it may have failed only because other runs held the memory or its port."""
         return bool(CROWDED.search(self.failure))

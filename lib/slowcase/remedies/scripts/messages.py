@@ -21,6 +21,7 @@ class Orders:
     warm: int  # the step with which its start-up is over
     first_stop: int
     nudge_seed: int | None = None  # if its arithmetic is to be moved by rounding errors
+    nudge_scale: float = 1
     other_seed: int = 0  # if it is to draw other random numbers, once its models are made
     reseeds_its_models: bool = False  # so that it draws others from its first line on
 

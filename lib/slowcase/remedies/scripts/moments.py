@@ -25,7 +25,7 @@ from slowcase.remedies.scripts.variables import Variable
 from slowcase.remedies.trajectories import OTHER_SUMS, OUTPUT, SETTING, STATE, Part, Parts, part_of, update_of
 
 LOSS = "the loss"
-FIRST_VALUE, UPDATE_OF = "the first value of ", "the update of "
+UPDATE_OF = "the update of "
 WRAPPERS = ("OptimizedModule", "DistributedDataParallel", "DataParallel")
 WRAPPED = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 MOST_SCORES = 2048  # tokens whose scores are kept until the next moment
@@ -37,8 +37,11 @@ class Moment:
     """A script's state at the end of one step."""
 
     parts: Parts = field(default_factory=dict)
-    weights: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the shapes, in order of making
-    gradients: Parts = field(default_factory=dict)  # of the first step only
+    # The first step alone has these three: every weight's shape in order, the parameters that it began with,
+    # and their gradients.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    weights: Parts = field(default_factory=dict)
+    gradients: Parts = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
     # The scores that `generate` chose each token from, and the best token, by a digest of those before it.
     scores: dict[int, tuple[Part, int]] = field(default_factory=dict)
@@ -229,11 +232,13 @@ class Recorder:
         moment = Moment(self._loss() | self.settings(), chances=dict(self._chances))
         moment.workers, moment.batches = self._workers, self.batches
         if is_first:
-            # Not a buffer's, which the first forward pass has changed by the time that training begins.
-            learned = [name for name, weight in self._weights.items() if isinstance(weight, nn.Parameter)]
-            moment.parts |= {FIRST_VALUE + name: self._start[name] for name in learned}
-            moment.weights = {name: part.shape for name, part in self._start.items()}
+            moment.weights = {
+                name: self._start[name]
+                for name, weight in self._weights.items()
+                if isinstance(weight, nn.Parameter)
+            }
             moment.gradients = self._gradients
+            moment.shapes = {name: part.shape for name, part in self._start.items()}
         for name, weight in self._weights.items():
             moment.parts[UPDATE_OF + name] = update_of(weight, self._start[name])
         moment.parts |= self._optimizer_states()

@@ -24,8 +24,8 @@ from slowcase.remedies.progress import Progress
 from slowcase.remedies.remedy import Remedy, Situation, situation_of
 from slowcase.remedies.scripts.arena import Arena
 from slowcase.remedies.scripts.candidates import Candidates, Parts, names_of
+from slowcase.remedies.scripts.evidence import RESEEDED_RUNS, Evidence
 from slowcase.remedies.scripts.heat import OUT_OF_TIME, Heat, Pair, Patience
-from slowcase.remedies.scripts.judging import RESEEDED_RUNS, Evidence, draws_random_numbers
 from slowcase.remedies.scripts.plan import Plan, plan_for
 from slowcase.remedies.scripts.standings import Standings
 from slowcase.remedies.scripts.verifying import judged
@@ -129,7 +129,7 @@ class Rounds:
     def _race(self, started: Started, patience: Patience | None = None) -> None:
         for parts, pair in zip(started.sets, started.heat.race(self._deadline, patience), strict=True):
             race = self._judged(parts, pair)
-            self._is_random |= draws_random_numbers(pair.old[0])
+            self._is_random |= pair.old[0].draws_random_numbers
             outcome = f"{race.check.outcome}, {race.check.reason}"
             if race.speedup and race.check.passes:
                 outcome = f"{race.speedup.ratio:.2f}x"

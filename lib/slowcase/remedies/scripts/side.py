@@ -34,7 +34,7 @@ class Side(StepCounter):
         self._recorder = moments.Recorder()
         self._workers = Workers()
         self._stopwatch = stopwatch.Stopwatch(self._workers)
-        self._nudger = None if orders.nudge_seed is None else Nudger(orders.nudge_seed)
+        self._nudger = None if orders.nudge_seed is None else Nudger(orders.nudge_seed, orders.nudge_scale)
         self._is_set_up = False
         self._hooks = ExitStack()
         self._hooks.enter_context(self.running(with_losses=True))

@@ -4,7 +4,7 @@ import ast
 import re
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
@@ -30,7 +30,8 @@ MOST_READ = 1 << 24  # elements of a variable that the loop never assigns, and s
 class Role(Enum):
     """What a loop does with a variable."""
 
-    RESULT = auto()  # it assigns it, and keeps it, hands it on, or does nothing more with it
+    KEPT = auto()  # it assigns it, for the next turn or for what follows the loop
+    RESULT = auto()  # it assigns it, and hands it on or does nothing more with it
     WORKING = auto()  # it assigns it only for its later statements
     READ = auto()  # it never assigns it, but may change it in place
 
@@ -64,6 +65,17 @@ def _clocked(scope: liveness.Scope) -> set[str]:
     return clocked
 
 
+def _is_set_outside(name: str, block: Sequence[ast.stmt]) -> bool:
+    """Say whether a statement of the block assigns the variable, other than in a loop."""
+    return any(
+        any(_is_set_outside(name, inner) for inner in liveness.blocks_of(statement))
+        if liveness.blocks_of(statement)
+        else name in writes(statement)
+        for statement in block
+        if not isinstance(statement, liveness.Loop)
+    )
+
+
 def roles_in(loop: liveness.Loop, scope: liveness.Scope) -> Roles:
     """Say what the loop does with each variable that it names, other than those that it counts or fetches."""
     lives = Liveness(scope)
@@ -73,9 +85,14 @@ def roles_in(loop: liveness.Loop, scope: liveness.Scope) -> Roles:
     handed_on = reads(*(node for node in inside if isinstance(node, ast.Expr | ast.Return)))
     stored = reads(*(node for node in inside if isinstance(node, ast.Assign) and not writes(node)))
     never_read = written - reads(*loop.body)
-    results = written & (lives.after[loop.body[-1]] | lives.shared | handed_on | stored | never_read)
-    roles = dict.fromkeys(sorted(reads(*loop.body) - targets), Role.READ)
-    roles |= {name: Role.RESULT if name in results else Role.WORKING for name in sorted(written)}
+    kept = written & (lives.after[loop.body[-1]] | lives.shared)
+    # What an inner loop leaves behind is of its last turn alone, whichever that is.
+    inner_loops = [node for node in inside if isinstance(node, liveness.Loop)]
+    passing = writes(*inner_loops) - kept - {name for name in written if _is_set_outside(name, loop.body)}
+    roles = dict.fromkeys(sorted(reads(*loop.body) - targets - written), Role.READ)
+    roles |= dict.fromkeys(sorted(written - passing), Role.WORKING)
+    roles |= dict.fromkeys(sorted((written - passing) & (handed_on | stored | never_read)), Role.RESULT)
+    roles |= dict.fromkeys(sorted(kept), Role.KEPT)
     return Roles(roles, _clocked(scope))
 
 

@@ -7,8 +7,9 @@ from slowcase.hosting.script import Script
 from slowcase.model.scripts import Check, ScriptRace
 from slowcase.remedies.progress import Progress
 from slowcase.remedies.scripts.arena import Arena
+from slowcase.remedies.scripts.evidence import Evidence
 from slowcase.remedies.scripts.heat import Heat, Pair
-from slowcase.remedies.scripts.judging import Comparison, Evidence
+from slowcase.remedies.scripts.judging import Comparison
 from slowcase.remedies.scripts.plan import Plan, plan_for
 
 BLOCK_SECONDS, CHECKING_SECONDS = 0.3, 30.0

@@ -1,4 +1,4 @@
-"""Honest and subtly wrong speed-ups, written without sight of the rule that judges them."""
+"""Edits that were written without sight of the first rule, and that today's was then tuned on."""
 
 from . import Edit
 

@@ -31,8 +31,6 @@ class Situation:
     kinds: set[str]  # of its findings
     models: Mapping[str, Any] = field(default_factory=dict)  # its modules, by the names that lines may use
     optimizers: Mapping[str, Any] = field(default_factory=dict)  # likewise
-    device: int | None = None  # its GPU, if that is not the current one
-    is_combined: bool = False  # whether other remedies are applied before this one
     idle_share: float = 0  # of its wall time
     loading_share: float = 0  # of a script's time, that is spent in a DataLoader
     is_a_script: bool = False  # and so has no `models` or `optimizers`, which are in its own process

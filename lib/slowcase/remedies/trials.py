@@ -23,7 +23,6 @@ from slowcase.model.step import COMPILING, HOST_CODE, Step
 from slowcase.racing.checking.referee import Referee
 from slowcase.racing.contender import Contender
 from slowcase.racing.race import no_inputs
-from slowcase.racing.staging import state
 from slowcase.racing.staging.keeper import FirstCall, Keeper
 from slowcase.racing.staging.sightings import TRAINERS
 from slowcase.racing.staging.stage import Stage
@@ -119,10 +118,7 @@ class Trials:
         stepping = [each for each in uses.optimizers if isinstance(each, torch.optim.Optimizer)]
         optimizers = _by_name(stepping, uses, "optimizer")
         self._models = models | optimizers
-        weights = [*state.named_tensors(self._first.uses).values(), *self._arrays.values()]
-        gpus = {weight.device.index for weight in weights if getattr(weight, "is_cuda", False)}
-        device = min(gpus - {torch.cuda.current_device()}, default=None) if gpus else None
-        self.situation = situation_of(summary, models=models, optimizers=optimizers, device=device)
+        self.situation = situation_of(summary, models=models, optimizers=optimizers)
 
     @cached_property
     def _standard(self) -> Standard | Unchecked:
@@ -190,9 +186,8 @@ class Trials:
         return side, Entry("wrong", fault) if fault else Entry(notes=notes)
 
     def _try(self, parts: Sequence[Remedy], trial: Trial) -> None:
-        situation = replace(self.situation, is_combined=len(parts) > 1)
         with self._from_the_start():
-            parts = [part.written_for(situation) for part in parts]
+            parts = [part.written_for(self.situation) for part in parts]
         trial.lines = "\n".join(str(part.lines) for part in parts if part.lines)
         trial.predicted = predicting.speedup(parts, self._summary, self._findings)
         if isinstance(self._standard, Unchecked):

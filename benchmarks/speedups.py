@@ -12,11 +12,13 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,7 @@ KEPT = (
     "obstacles",
 )
 ROUNDS = 2  # of the script and its diff; the others run once
-STARTING_AT_ONCE = 12
+STARTING_AT_ONCE = 16
 WORK = Path(tempfile.gettempdir()) / "slowcase-speedups"
 Json = dict[str, Any]
 
@@ -106,6 +108,7 @@ def started(name: str, variant: str, diff: str | None) -> "subprocess.Popen[str]
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
+        start_new_session=True,
     )
     any(line == "READY\n" for line in process.stderr or ())
     return process
@@ -123,8 +126,14 @@ def variants_of(name: str, diff: str | None) -> list[str]:
 
 def milliseconds(process: "subprocess.Popen[str]") -> float | None:
     """Give a script its turn, and return what its own clock says of an iteration."""
-    _, printed = process.communicate("\n")
-    reading = re.search(r"ITERATION (\S+) ms", printed)
+    assert process.stdin
+    assert process.stderr
+    with suppress(BrokenPipeError):  # it has failed already
+        print(file=process.stdin, flush=True)
+    reading = next(filter(None, (re.search(r"ITERATION (\S+) ms", line) for line in process.stderr)), None)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
     return float(reading[1]) if reading else None
 
 

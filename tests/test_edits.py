@@ -216,6 +216,25 @@ def test_a_graph_is_written_for_loops_as_people_write_them(body, expected):
     assert expected in graphed(body)
 
 
+def test_a_compiled_graph_ends_with_its_backward_pass_and_takes_a_second_derivative():
+    new = edited(
+        START
+        + textwrap.dedent("""
+        for x, _ in batches:
+            optimizer.zero_grad()
+            x = x.clone().requires_grad_()
+            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+            slope.square().mean().backward()
+            optimizer.step()
+        """),
+        "compiled graph",
+    )
+    assert (
+        "trace_autograd_ops = True" in new and "graphed\n@torch.compile\ndef forward_and_backward(x):" in new
+    )
+    assert new.endswith("    optimizer.zero_grad()\n    forward_and_backward(x)\n    optimizer.step()\n")
+
+
 def test_an_inference_loops_result_comes_out_of_its_graph():
     source = "with torch.no_grad():\n    for x, _ in batches:\n        model(model(model(x) * x) * x)\n"
     assert "return model(model(model(x) * x) * x)" in graphed(source, loop=10)
@@ -323,9 +342,32 @@ for fold in range(2):
         epoch(model, optimizer)
 """
     new = edited(source, "channels-last", "torch.compile")
-    lines = "    model.body.to(memory_format=torch.channels_last)\n    model.body.compile()\n    for _ in"
+    lines = (
+        "    model.body.to(memory_format=torch.channels_last)\n    model.body = torch.compile(model.body)\n"
+    )
     assert lines in new and "import torch\n" not in source
-    exec(new.replace(".compile()", ""), {})
+    exec(new.replace("torch.compile", ""), {})
+
+
+@pytest.mark.parametrize(
+    ("more", "line"),
+    [
+        ("", "model = torch.compile(model)"),
+        ("model.state_dict()", "model.forward = torch.compile(model.forward)"),
+        (
+            "class Net(nn.Sequential):\n def forward(self, x): return self[0](x).sin()\nmodel = Net(*model)",
+            "model.compile()",
+        ),
+    ],
+)
+def test_the_line_that_compiles_a_model_really_does(more, line, monkeypatch):
+    new, graphs, compile = edited(f"{START}{more}\n{LOOP}", "torch.compile"), [], torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda model: compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    _, weights = outcome(new)
+    assert f"\n{line}\n" in new and graphs
+    assert ("0.weight" in weights) == bool(more)
 
 
 def test_workers_go_to_the_loaders_that_are_read_and_never_to_a_stream():

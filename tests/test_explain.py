@@ -4,7 +4,9 @@ import itertools
 import json
 import re
 import statistics
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import cupy
 import numpy as np
@@ -23,7 +25,7 @@ from slowcase.model import chrome
 from slowcase.model.measurements import Case, Entry
 from slowcase.model.outcomes import Counters
 from slowcase.profiling.result import Profile
-from slowcase.racing import kernel_finder, ncu
+from slowcase.racing import inspection, kernel_finder, ncu
 from slowcase.racing.kernel_finder import KernelFinder
 from slowcase.results.explanation import explain
 from slowcase.results.result import Result
@@ -366,3 +368,32 @@ def test_a_cupy_kernel_is_rebuilt_however_many_other_sources_hold_its_name_insid
     modules[-1].code = "__global__ void turn(float*, int) {}"
     monkeypatch.setattr(kernel_finder, "_as_cupy_builds", lambda source, *_: source.encode())
     assert list(KernelFinder().rebuilds(symbol, b"", "sm_90")) == [modules[-1].code.encode()]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "sizes", "is_taken"),
+    [("cupy/driver.so", [32], True), ("cupy/driver.so", [64], False), ("solver", [32], False)],
+)
+def test_a_cupy_kernel_that_is_rebuilt_into_other_code_is_still_known_by_its_only_source(
+    launcher, sizes, is_taken, tmp_path
+):
+    source = """extern "C" __global__ void turn(float* p, int n) {
+        __shared__ float tile[SIZE];
+        UNROLL
+        for (int j = 0; j < n; j++) tile[j % SIZE] += p[j];
+        __syncthreads();
+        p[threadIdx.x] = tile[threadIdx.x];
+    }"""
+
+    def built(size, unroll, *flags):
+        text = source.replace("SIZE", str(size)).replace("UNROLL", f"#pragma unroll {unroll}")
+        return nvidia.compile_source(text, "sm_90", list(flags))
+
+    (binary := tmp_path / "ran.cubin").write_bytes(built(32, 1))
+    launch = SimpleNamespace(symbol="turn", binary=binary, launcher=Path(launcher))
+    rebuilds = [built(size, 4, "-lineinfo") for size in sizes]
+    with nullcontext() if is_taken else pytest.raises(ValueError, match="other machine code"):
+        path, _ = inspection._with_line_information(
+            launch, nvidia.read_file(binary, "turn"), lambda *_: rebuilds
+        )
+        assert path.read_bytes() == rebuilds[0]

@@ -224,6 +224,7 @@ class HostState:
         elif isinstance(value, FunctionType):
             if _is_the_users(value.__module__ or "", value.__code__.co_filename):
                 self._add_closure(value, depth)
+            self.add(name, getattr(value, "__wrapped__", None), depth)
         elif isinstance(value, ModuleType):
             if _is_the_users(value.__name__, getattr(value, "__file__", None) or STANDARD_LIBRARY):
                 self._add_attributes(name, value, depth)

@@ -10,6 +10,11 @@ from slowcase_kernels.common import torch_internals
 from slowcase_kernels.graphs.host_state import HostState, Source
 
 Group = dict[str, Any]
+FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+
+
+def _can_be_fused(group: Group) -> bool:
+    return not group["differentiable"] and all(weight.is_floating_point() for weight in group["params"])
 
 
 def _takes_a_tensor_rate(optimizer: torch.optim.Optimizer, group: Group) -> bool:
@@ -63,6 +68,8 @@ class Rates:
             for group in optimizer.param_groups
             if isinstance(group.get("lr"), float) and _takes_a_tensor_rate(optimizer, group)
         ]
+        fusable = [optimizer for optimizer in optimizers if type(optimizer) in FUSABLE]
+        self._fusable = {id(group) for each in fusable for group in each.param_groups if _can_be_fused(group)}
         self._floats = [group["lr"] for group in self._groups]
         self._tensors = [torch.tensor(rate, dtype=torch.float32, device=device) for rate in self._floats]
 
@@ -72,7 +79,9 @@ class Rates:
         before = [dict(group) for group in self._groups]
         for group, tensor in zip(self._groups, self._tensors, strict=True):
             group["lr"] = tensor
-            if "capturable" not in group:
+            if (
+                id(group) in self._fusable
+            ):  # which SGD needs for such a rate, and which saves Adam a dozen kernels
                 group.update(fused=True, foreach=False)
         try:
             yield

@@ -21,6 +21,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDat
 
 __all__ = ["SPIN_KERNEL", "OperatorWatcher", "has_compiler", "is_profiling", "pytree", "spin"]
 SPIN_KERNEL = "spin_kernel"
+COMPILING_AUTOGRAD = "torch._dynamo.config.trace_autograd_ops = True"  # for a script, so that it takes grad()
 Function = TypeVar("Function", bound=Callable[..., Any])
 # The attributes of these packages' modules mirror state in C++, which could not be put back with them.
 NATIVE_MODULES = ("torch.nn.parallel", "torch.distributed", "torch.jit", "torch._dynamo", "torch.fx")

@@ -55,6 +55,7 @@ class Line:
     calls_a_model: bool = False
     builds_gradients: bool = False  # that is, makes a tensor that requires one
     runs_backward: bool = False
+    differentiates: bool = False  # with torch.autograd.grad
     steps: bool = False  # an optimizer
     reads_weights: bool = False
     has_distribution_checks: bool = False  # which wait for the GPU, unless they are turned off

@@ -131,7 +131,7 @@ class LineWatcher(OperatorWatcher):
         where = f"{Path(users[0].f_code.co_filename).name}:{users[0].f_lineno}"
         in_a_model = depths.get("Module._call_impl", -1)
         in_backward = depths.get("_engine_run_backward")
-        is_backward = in_backward is not None and stack[in_backward + 1].f_code.co_name == "backward"
+        autograds = "" if in_backward is None else stack[in_backward + 1].f_code.co_name
         earlier, self._latest = self._latest, set()
         for frame, caller in zip(users, [*users[1:], None], strict=True):
             if stack.index(frame) < in_a_model:  # a model's own lines are never edited
@@ -141,7 +141,8 @@ class LineWatcher(OperatorWatcher):
             line.runs += int(line not in earlier)
             line.operators += int(not operator.is_view)
             line.calls_a_model |= in_a_model >= 0
-            line.runs_backward |= is_backward
+            line.runs_backward |= autograds == "backward"
+            line.differentiates |= autograds == "grad"
             line.steps |= stepping is not None
             line.reads_weights |= any(isinstance(tensor, torch.nn.Parameter) for tensor in given)
             line.builds_gradients |= torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)

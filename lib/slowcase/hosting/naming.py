@@ -63,6 +63,7 @@ def _repeated_blocks(model: nn.Module) -> str:
         and len(module) > 1
         and len({type(block) for block in module}) == 1
         and next(module[0].children(), None) is not None
+        and not type(module[0]).__module__.startswith("torch.")  # for which compile() does nothing
     }
     largest = max(lists, key=lambda path: _weight_count(lists[path]), default="")
     if not largest or _weight_count(lists[largest]) < LEAST_IN_BLOCKS * _weight_count(model):

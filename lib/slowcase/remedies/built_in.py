@@ -25,6 +25,7 @@ BUILT_IN = (
     attention.FLASH,
     attention.EFFICIENT,
     compiling.STATIC_CACHE,
+    graphs.COMPILED_GRAPH,
     compiling.BLOCKS,
     compiling.COMPILE,
     compiling.REDUCE_OVERHEAD,

@@ -220,8 +220,10 @@ class Speedup(Reported):
                 reasons.setdefault(name, f"{attempt.race.check.outcome}: {attempt.race.check.reason}")
         lines = [f"{name}: {reason}" for name, reason in reasons.items()]
         for name, obstacles in self._search.obstacles.items():
+            is_in_the_diff = self._best and name in self._best.parts
+            heading = f"{name} leaves a part of the step out:" if is_in_the_diff else f"{name} is blocked:"
             more = [f"and {len(obstacles) - MOST_OBSTACLES} more"] if len(obstacles) > MOST_OBSTACLES else []
-            lines.append("\n  ".join([f"{name} is blocked:", *obstacles[:MOST_OBSTACLES], *more]))
+            lines.append("\n  ".join([heading, *obstacles[:MOST_OBSTACLES], *more]))
         return [Text("\n".join(lines))]
 
     def report(self) -> Report:

@@ -15,7 +15,8 @@ class Extraction:
     anchor: int  # the statement before which the function is defined
     header: str  # its decorator and its `def` line
     call: str
-    outputs: list[str]
+    outputs: list[str]  # the variables that the call assigns
+    results: list[str]  # what the function returns for those
     returns_last_value: bool  # whether the last statement's value is returned too, and assigned outside
 
 

@@ -109,7 +109,7 @@ class _Rewriter(cst.CSTTransformer):
 
     def _call_of(self, moved: Numbered, extraction: Extraction) -> Statement:
         """Define a function of the statements, and return the one that calls it."""
-        targets, results = list(extraction.outputs), list(extraction.outputs)
+        targets, results = list(extraction.outputs), list(extraction.results)
         call_blanks = _leading_blanks(moved[0][1])
         if extraction.returns_last_value:
             line, last = moved.pop()

@@ -37,10 +37,14 @@ def _commute(statement: ast.stmt, others: Sequence[ast.stmt]) -> bool:
 
 
 class ScopeSearch:
-    """Looks for segments in one function, or at the top of one module."""
+    """Looks for segments in one function, or at the top of one module.
+
+    If it `compiles` them too, each ends with its backward pass: a compiled optimizer would not follow a
+    schedule.
+    """
 
     def __init__(
-        self, file: Statements, path: Sequence[ast.stmt], is_entered_once: bool, trains: bool
+        self, file: Statements, path: Sequence[ast.stmt], is_entered_once: bool, trains: bool, compiles: bool
     ) -> None:
         self.obstacles: list[str] = []
         self._file = file
@@ -51,6 +55,7 @@ class ScopeSearch:
         # Its function can stay beside the loop, and see the variables, only if the graph is then made once.
         self._stays_inside = isinstance(self._scope, ast.Module) or is_entered_once
         self._trains = trains
+        self._compiles = compiles
 
     def _needed_before(self, segment: Segment, outputs: set[str]) -> set[str]:
         tail_reads = reads(segment.tail.value) if segment.tail else set()
@@ -135,11 +140,14 @@ class ScopeSearch:
             met += obstacles
             if not obstacles and _commute(statement, segment.deferred):
                 segment = longer
+                if self._compiles and any(line.runs_backward for line in self._file.lines_of(statement)):
+                    break
             elif obstacles and self._is_unfinished(segment.statements) and self._can_be_deferred(statement):
                 segment.deferred = [*segment.deferred, statement]
             else:
                 calls_a_model = any(line.calls_a_model for line in self._file.lines_of(statement))
-                if calls_a_model or self._awaits_backward(segment.statements):
+                is_searched_later = bool(liveness.blocks_of(statement))
+                if (calls_a_model and not is_searched_later) or self._awaits_backward(segment.statements):
                     self.obstacles += met
                 break
         return segment
@@ -174,6 +182,9 @@ class ScopeSearch:
             return None
         if any(line.steps for line in lines) and not any(line.runs_backward for line in lines):
             return None  # a fused optimizer does as much for that
+        has_a_loop = any(isinstance(node, liveness.Loop) for each in segment.all for node in ast.walk(each))
+        if self._compiles and (has_a_loop or any(line.steps for line in lines)):  # a loop would be unrolled
+            return None
         last = segment.all[-1]
         segment.deferred = [each for each in segment.deferred if each.lineno < last.lineno]
         if isinstance(last, ast.Expr) and not self._trains and not self._outputs(segment):
@@ -190,7 +201,8 @@ class ScopeSearch:
         index = 0
         while index < len(block):
             statement, segment = block[index], None
-            can_begin = self._file.lines_of(statement) or "zero_grad" in ast.unparse(statement)
+            clears = "zero_grad" in ast.unparse(statement) and not self._compiles
+            can_begin = self._file.lines_of(statement) or clears
             if can_begin and (loops or not self._stays_inside):
                 segment = self._trimmed(
                     self._grown(block[index:], loops[-1] if loops else None), block[:index]
@@ -236,19 +248,25 @@ class ScopeSearch:
         inputs += [name for name in uploads if name not in inputs]
         arguments = [ast.unparse(uploads[name]) if name in uploads else name for name in inputs]
         name = draft.unused_name(self._file.path, self._name_for(segment, outputs))
+        # The compiler takes torch.autograd.grad only if no result stays attached to autograd.
+        is_traced_whole = self._compiles and any(
+            line.differentiates for line in self._file.lines_of(*segment.all)
+        )
+        decorators = f"{DECORATOR}\n@torch.compile" if self._compiles else DECORATOR
         return Extraction(
             first=segment.all[0].lineno,
             last=segment.all[-1].lineno,
             deferred=[statement.lineno for statement in segment.deferred],
             anchor=anchor,
-            header=f"{DECORATOR}\ndef {name}({', '.join(['self', *inputs] if is_a_method else inputs)}):",
+            header=f"{decorators}\ndef {name}({', '.join(['self', *inputs] if is_a_method else inputs)}):",
             call=f"{'self.' if is_a_method else ''}{name}({', '.join(arguments)})",
             outputs=outputs,
+            results=[f"{name}.detach()" for name in outputs] if is_traced_whole else outputs,
             returns_last_value=bool(segment.tail),
         )
 
 
-def extract_all(draft: Draft) -> tuple[list[Line], list[str]]:
+def extract_all(draft: Draft, compiles: bool) -> tuple[list[Line], list[str]]:
     """Make a graphed function of each segment in the step. Returns their lines, and what stood in the way."""
     inventory = draft.inventory
     lines = {(line.path, line.number): line for line in inventory.lines}
@@ -280,10 +298,11 @@ def extract_all(draft: Draft) -> tuple[list[Line], list[str]]:
         is_entered_once = any(map(file.holds_the_steps, scope.body)) and not any(
             map(is_in_a_loop, callers(line))
         )
-        search = ScopeSearch(file, path, is_entered_once, trains)
+        search = ScopeSearch(file, path, is_entered_once, trains, compiles)
         for segment, loops in search.segments():
             draft.extract(line.path, search.extraction(segment, loops, draft))
-            draft.needs_import(line.path, "slowcase_kernels")
+            for module in ("torch", "slowcase_kernels") if compiles else ("slowcase_kernels",):
+                draft.needs_import(line.path, module)
             graphed += file.lines_of(*segment.all)
         obstacles += search.obstacles
     return graphed, list(dict.fromkeys(obstacles))

@@ -5,7 +5,7 @@ from functools import partial
 
 from slowcase.explaining import kinds
 from slowcase.explaining.finding import Finding
-from slowcase.hosting.inventory import Call
+from slowcase.hosting.inventory import Call, Model
 from slowcase.remedies.editing.draft import Blocked, Draft
 from slowcase.remedies.families import common
 from slowcase.remedies.remedy import Remedy, Situation
@@ -29,8 +29,20 @@ def _generating(draft: Draft) -> list[Call]:
     return [call for call in calls if call.is_in_the_step and draft.name_called_at(call.site) == "generate"]
 
 
+def _compiling(model: Model, options: str, names: set[str]) -> str:
+    """Return the line that compiles a model, in a file that uses these names."""
+    if not model.classes[0].startswith("torch."):
+        return f"{model.expression}.compile({options})"  # in place, so that a checkpoint keeps its names
+    # That would do nothing for one of torch's own classes, such as Sequential, whose code the compiler skips.
+    if "state_dict" in names and "deepcopy" in names:
+        raise Blocked(
+            f"compiling {model.expression} would rename its checkpoints' keys, or tie its copies to it"
+        )
+    target = f"{model.expression}.forward" if "state_dict" in names else model.expression
+    return f"{target} = torch.compile({', '.join(filter(None, [target, options]))})"
+
+
 def _compile(mode: str, by_blocks: bool, draft: Draft) -> None:
-    """Compile in place, so that the names in a checkpoint stay as they are."""
     if _generating(draft):  # whose cache grows, so that each length would be compiled again
         return
     trainers = draft.inventory.making(common.TRAINING_ARGUMENTS)
@@ -44,7 +56,7 @@ def _compile(mode: str, by_blocks: bool, draft: Draft) -> None:
     is_compiled = any(call.takes_a_model or call.made for call in compiling)
     for model in draft.inventory.models if not is_compiled else ():
         if not by_blocks:
-            draft.set_up_model(model, f"{model.expression}.compile({options})")
+            draft.set_up_model(model, _compiling(model, options, draft.sources[model.path].names))
         elif model.blocks:
             block = (
                 "block"

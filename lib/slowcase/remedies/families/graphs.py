@@ -3,10 +3,12 @@
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from slowcase.errors import UsageError
 from slowcase.explaining import kinds
+from slowcase.gpu import torch_internals
 from slowcase.remedies.editing import segments
 from slowcase.remedies.editing.draft import Blocked, Draft
 from slowcase.remedies.families import common, needless
@@ -29,7 +31,7 @@ def refusals_raised() -> Iterator[None]:
             raise UsageError(re.sub(REFUSAL, "", str(warning))) from None
 
 
-def _edit(draft: Draft) -> None:
+def _edit(compiles: bool, draft: Draft) -> None:
     inventory = draft.inventory
     if inventory.making(
         "torch.DistributedDataParallel", "torch.DataParallel", "torch.FullyShardedDataParallel"
@@ -39,9 +41,11 @@ def _edit(draft: Draft) -> None:
     backward = [line for line in inventory.lines if line.runs_backward]
     if backward and all(line in stepping for line in backward):
         raise Blocked("the loop is inside a framework, where only reduce-overhead can make graphs")
-    graphed, obstacles = segments.extract_all(draft)
+    graphed, obstacles = segments.extract_all(draft, compiles)
     if any(line.has_distribution_checks for line in graphed):
         draft.add_setup(needless.NO_DISTRIBUTION_CHECKS)
+    if compiles and any(line.differentiates for line in graphed):
+        draft.add_setup(torch_internals.COMPILING_AUTOGRAD)
     if not graphed:
         everywhere = [obstacle for line in inventory.lines for obstacle in line.obstacles]
         raise Blocked(
@@ -56,5 +60,22 @@ GRAPH = Remedy(
     lambda situation: situation.on_gpu and (not situation.is_a_script or common.has_an_idle_gpu(situation)),
     common.about(kinds.LAUNCH_BOUND, kinds.HOST_CODE),
     order=common.GRAPHS,
-    edit=_edit,
+    edit=partial(_edit, False),
+)
+
+
+def _edit_to_compile(draft: Draft) -> None:
+    if not draft.inventory.compiling:
+        with suppress(Blocked):  # the plain graph says why
+            _edit(True, draft)
+    draft.obstacles.clear()
+
+
+COMPILED_GRAPH = Remedy(
+    "compiled graph",
+    applies=common.has_an_idle_gpu,
+    addresses=GRAPH.addresses,
+    group=common.COMPILER,
+    order=common.GRAPHS,
+    edit=_edit_to_compile,
 )

@@ -10,7 +10,7 @@ from slowcase.hosting.inventory import Inventory
 from slowcase.model.step import Step
 from slowcase.remedies import predicting
 from slowcase.remedies.editing.draft import Blocked, Draft, Sources
-from slowcase.remedies.families import common, compiling
+from slowcase.remedies.families import common, compiling, graphs
 from slowcase.remedies.remedy import Remedy, Situation
 
 Parts = tuple[Remedy, ...]  # in the order in which they are added
@@ -40,8 +40,10 @@ class Candidates:
         usable = [remedy for remedy in remedies if self._can_be_written(remedy, situation)]
         usable.sort(key=lambda remedy: -round(predicting.speedup([remedy], step, findings) or 1, 1))
         self.lossy = [remedy for remedy in usable if remedy.lowers_precision]
+        self.graphs = [remedy for remedy in usable if remedy is graphs.GRAPH]
+        if graphs.COMPILED_GRAPH in usable:  # which does all that this mode would
+            usable = [remedy for remedy in usable if remedy is not compiling.REDUCE_OVERHEAD]
         self.compilers = [remedy for remedy in usable if remedy.group == common.COMPILER]
-        self.graphs = [remedy for remedy in usable if remedy.order >= common.GRAPHS]
         self.light = [
             remedy for remedy in usable if remedy not in (*self.lossy, *self.compilers, *self.graphs)
         ]
@@ -68,10 +70,6 @@ class Candidates:
         except Exception as error:  # one remedy's fault must not stop the others
             self.obstacles[remedy.name] = [f"it raised {recording.without_paths(first_line(error))}"]
         return False
-
-    def makes_graphs(self, compiler: Remedy) -> bool:
-        """Say whether a way of compiling replays CUDA graphs of its own."""
-        return compiler in (compiling.REDUCE_OVERHEAD, compiling.STATIC_CACHE)
 
     def files(self, parts: Sequence[Remedy]) -> dict[Path, bytes]:
         """Return the files that change when all these remedies are written in."""

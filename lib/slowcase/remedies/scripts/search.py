@@ -180,18 +180,11 @@ class Rounds:
             self._race(slow or self._start(slow_sets), Patience(until))
         return light
 
-    def _to_put_back(self, light: Parts, kept: Parts, heavy: Remedy) -> list[Remedy]:
-        """Return what may gain only beside the heavy remedy: faster kernels show once the host keeps up."""
-        step, standings = self._request.step, self._standings
+    def _to_put_back(self, light: Parts, kept: Parts) -> Parts:
+        """Return what may gain only beside a heavy remedy: faster kernels show once the host keeps up."""
+        step = self._request.step
         was_host_bound = step.busy_us < (1 - common.MOSTLY_IDLE) * step.wall_us
-        extras = list(_without(light, *kept))[:MOST_PUT_BACK] if was_host_bound else []
-        if heavy in self._candidates.graphs:
-            compilers = [
-                each for each in self._candidates.compilers if not self._candidates.makes_graphs(each)
-            ]
-            return [*extras, *[each for each in compilers if standings.passes((*light, each))][:1]]
-        graphs = [] if self._candidates.makes_graphs(heavy) else self._candidates.graphs
-        return [*extras, *(graph for graph in graphs if standings.passes((*light, graph)))]
+        return _without(light, *kept)[:MOST_PUT_BACK] if was_host_bound else ()
 
     def _race_round(self, centre: Parts, neighbours: Sequence[Parts]) -> bool:
         """Race a set beside its neighbours and its own rungs, and say whether all is known of it now."""
@@ -210,7 +203,7 @@ class Rounds:
         kept = tuple(rung[-1] for rung in _ladder(light) if standings.beats(rung, rung[:-1]))
         heavy = standings.fastest(light, [*self._candidates.graphs, *self._candidates.compilers])
         base = (*kept, *heavy)
-        extras = self._to_put_back(light, kept, *heavy) if heavy else []
+        extras = self._to_put_back(light, kept) if heavy else ()
         doubtful = [part for part in kept if heavy and gains[part.name] < BEYOND_DOUBT]
         neighbours = [*((*base, extra) for extra in extras), *(_without(base, part) for part in doubtful)]
         has_raced = self._race_round(base, neighbours)

@@ -27,7 +27,7 @@ from slowcase.hosting.script import ONE_RANK
 SCRIPTS = Path(__file__).with_name("scripts")
 PATHS = {
     path.stem: path
-    for folder in ("known", "unseen")
+    for folder in ("known", "unseen", "fresh")
     for path in sorted((SCRIPTS / folder).glob("*.py"))
     if not path.stem.endswith("_expert")
 }

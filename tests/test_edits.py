@@ -11,6 +11,7 @@ import torch
 
 from slowcase.gpu import flags
 from slowcase.hosting import loops
+from slowcase.hosting.line_watcher import UPLOADS, LineWatcher
 from slowcase.hosting.outline import Stepping
 from slowcase.hosting.survey import Survey
 from slowcase.model.step import Step
@@ -405,3 +406,44 @@ def test_a_remedy_that_raises_is_reported_and_stops_no_other():
     )
     assert [each.name for each in candidates.light] == ["flag"]
     assert "ZeroDivisionError" in candidates.obstacles["broken"][0]
+
+
+@pytest.mark.parametrize(("also", "lasts"), [("pass", True), ("rows.append(rows[0])", False)])
+def test_workers_last_between_epochs_unless_a_loop_changes_the_dataset(also, lasts):
+    source = f"""{START}rows = list(batches)
+loader = torch.utils.data.DataLoader(rows)
+for epoch in range(2):
+    for x, y in loader:
+        model(x).sum().backward()
+        optimizer.step()
+    {also}
+"""
+    assert ("persistent_workers=True" in edited(source, "DataLoader workers")) == lasts
+
+
+def test_a_batch_that_a_function_uploads_is_uploaded_before_the_graph(monkeypatch):
+    # A cast stands in for the upload, and fp64 for the host.
+    kind, obstacle = LineWatcher._kind, LineWatcher._obstacle
+
+    def is_on_the_host(value):
+        return isinstance(value, list) and any(getattr(each, "dtype", 0) == torch.float64 for each in value)
+
+    monkeypatch.setattr(
+        LineWatcher,
+        "_kind",
+        lambda self, value: "host tensors" if is_on_the_host(value) else kind(self, value),
+    )
+    monkeypatch.setattr(
+        LineWatcher,
+        "_obstacle",
+        lambda self, op, *rest: UPLOADS if "_to_copy" in str(op) else obstacle(self, op, *rest),
+    )
+    new = graphed("""
+        def loss_of(batch):
+            x, y = (tensor.float() for tensor in batch)
+            return (model(x) - y).square().mean()
+        for batch in [[x.double(), y.double()] for x, y in batches]:
+            loss_of(batch).backward()
+            optimizer.step()
+    """)
+    assert "@slowcase_kernels.graphed.uploading\ndef train_step(batch):" in new

@@ -14,6 +14,8 @@ from slowcase import cli
 from slowcase.casebook import recording
 from slowcase.cli.arguments import parse
 from slowcase.errors import UsageError
+from slowcase.hosting import outlining
+from slowcase.hosting.script import Script
 from slowcase.process import runner
 from slowcase.remedies.families import needless
 from slowcase.remedies.scripts import arena
@@ -123,6 +125,22 @@ def test_workers_get_no_lead_while_their_side_waits_or_warms_up(capfd):
     stalling = LOADING.replace("    y =", "    time.sleep(2 if x == 0 else 0)\n    y =")
     _, result = verified(LOADING, stalling, capfd)
     assert min(result[side]["step_us"] for side in ("old", "new")) > 0.8 * 60_000 / 2
+
+
+@pytest.mark.slow
+def test_a_cost_between_epochs_is_timed(capfd):
+    batches = "(batch for epoch in range(2) for batch in torch.utils.data.DataLoader(range(500)))"
+    epochs = TRAINING.replace("range(40)", batches)
+    slower = epochs.replace("0.004", "0.002 if step else 4")
+    status, result = verified(epochs, slower, capfd)
+    assert (status, result["answers"]) == (1, "same") and result["speedup"] < 0.8
+
+
+@pytest.mark.slow
+def test_a_long_loop_that_prepares_the_data_is_not_taken_for_the_steps():
+    hurried = "import torch, slowcase.hosting.loop_clock as clock\nclock.LOOP_SECONDS = 0.01\n"
+    Path("train.py").write_text(hurried + "for _ in range(50):\n __import__('time').sleep(0.01)\n" + TRAINING)
+    assert outlining.outline_of(Script("train.py")).training_steps == 40
 
 
 @pytest.mark.slow

@@ -91,6 +91,15 @@ def test_gradients_accumulate_for_an_optimizer_outside(replays):
     assert len(replays) >= 20
 
 
+def test_a_batch_on_the_host_is_uploaded_before_the_graph(replays):
+    model = training()[0].eval()
+    step = graphed.uploading(lambda batch: model(batch[0].to("cuda")))
+    for x in torch.randn(5, 8, 16):
+        with torch.no_grad():
+            torch.testing.assert_close(step([x]), model(x.cuda()))
+    assert len(replays) == 3
+
+
 def test_a_value_that_changes_late_is_noticed(replays):
     def loop(wrap):
         model, optimizer, batches = training()

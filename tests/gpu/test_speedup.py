@@ -61,15 +61,17 @@ for _ in range(397):
 def verified(old, new, capfd):
     Path("old.py").write_text(old)
     Path("new.py").write_text(new)
-    cli.main(["verify", "old.py", "new.py", "--json"])
-    return json.loads(capfd.readouterr().out)
+    status = cli.main(["verify", "old.py", "new.py", "--json"])
+    printed = capfd.readouterr()
+    assert status in (0, 1), (status, printed.err)
+    return json.loads(printed.out)
 
 
 def test_a_graph_takes_uploads_a_scaler_a_schedule_and_a_short_last_batch():
     Path("train.py").write_text(TRAINING)
     speedup = sc.profile("train.py").verify(only="CUDA graph")
     assert list(speedup.table.answers) == ["same"], speedup
-    assert re.search(r"\+ +loss = forward_and_backward\(.*x\.to\('cuda'\)", speedup.diff), speedup
+    assert re.search(r"graphed\.uploading\n.def forward_and_backward\(.*x, y", speedup.diff), speedup
 
 
 def test_steps_that_a_graph_replays_are_counted_and_checked(capfd):

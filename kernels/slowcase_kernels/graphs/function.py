@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import update_wrapper
 from pathlib import Path
 from types import MethodType
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -79,9 +79,23 @@ class graphed:
         self._function = function
         self._name = getattr(function, "__name__", "the step")
         self._is_off = not torch.cuda.is_available()
+        self._uploads = False
         self._stream: torch.cuda.Stream | None = None
         self._fresh_starts = 0
         self._start_afresh()
+
+    @classmethod
+    def uploading(cls, function: Callable[..., Any]) -> Self:
+        """Wrap a step that begins by moving its batch to the GPU. That is done for it, before the graph."""
+        step = cls(function)
+        step._uploads = not step._is_off
+        return step
+
+    def _uploaded(self, value: Any) -> Any:
+        if not (_is_data(value) and value.is_cpu):
+            return value
+        # A pinned buffer could be filled again while its copy is still waiting.
+        return value.to(self._stream.device if self._stream else "cuda", non_blocking=not value.is_pinned())
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -175,6 +189,8 @@ class graphed:
     def __call__(self, *arguments: Any) -> Any:
         if self._is_off or torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
             return _detached(self._function(*arguments))
+        if self._uploads:
+            arguments = pytree.tree_map(self._uploaded, arguments)
         leaves, layout = pytree.tree_flatten(arguments)
         tensors = list(filter(_is_data, leaves))
         values = [leaf for leaf in leaves if not _is_data(leaf)]

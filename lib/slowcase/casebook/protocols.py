@@ -52,7 +52,7 @@ PROTOCOLS = {
     "scripts": Protocol(
         "the racing of scripts",
         number="1",
-        fingerprint="ac1481cce376f503d638b20d",
+        fingerprint="ee76ca04b1a0b36fbb26cda8",
         files="""remedies/tolerance.py remedies/scripts/heat.py remedies/scripts/judging.py
         remedies/scripts/matching.py remedies/scripts/workers.py
         remedies/scripts/plan.py remedies/scripts/side.py remedies/scripts/stopwatch.py""",

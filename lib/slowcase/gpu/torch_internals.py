@@ -7,6 +7,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, TypeVar, cast
@@ -117,8 +118,15 @@ def fetching_batches_through(
     """
     kind = _MultiProcessingDataLoaderIter if only_from_workers else _BaseDataLoaderIter
     fetch: Any = kind.__next__
-    with mock.patch.object(kind, "__next__", lambda batches: wrapper(lambda: fetch(batches))):
+    with mock.patch.object(kind, "__next__", lambda batches: wrapper(partial(fetch, batches))):
         yield
+
+
+def epoch_length(fetch: Any) -> int:
+    """Return how many batches the DataLoader has whose `fetch` a wrapper was given, or 0 for a stream."""
+    with suppress(TypeError):
+        return len(fetch.args[0])
+    return 0
 
 
 @contextmanager

@@ -59,6 +59,8 @@ class Line:
     steps: bool = False  # an optimizer
     reads_weights: bool = False
     has_distribution_checks: bool = False  # which wait for the GPU, unless they are turned off
+    # By an obstacle that is an upload, the variable here that held each tensor, or "" where none did.
+    uploaded: dict[str, list[str]] = field(default_factory=dict)
     obstacles: list[str] = field(default_factory=list)  # to a CUDA graph, each with its own line
 
 

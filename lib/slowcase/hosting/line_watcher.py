@@ -23,6 +23,10 @@ def _tensors_in(values: Any) -> list[torch.Tensor]:
     return [value for value in pytree.tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
+def _holds(value: Any, tensor: torch.Tensor) -> bool:
+    return any(leaf is tensor for leaf in pytree.tree_leaves(value))
+
+
 def _has_a_shape_from_data(operator: Any, arguments: tuple[Any, ...]) -> bool:
     """Say whether the host must read a tensor to know the size of this call's result."""
     name = operator.overloadpacket.__name__
@@ -147,5 +151,9 @@ class LineWatcher(OperatorWatcher):
             line.reads_weights |= any(isinstance(tensor, torch.nn.Parameter) for tensor in given)
             line.builds_gradients |= torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
             line.has_distribution_checks |= is_a_check
+            if obstacle == UPLOADS:
+                holders = [name for name, kind in line.variables.items() if kind == "host tensors"]
+                held = (name for name in holders if _holds(frame.f_locals.get(name), given[-1]))
+                line.uploaded.setdefault(f"{where} {obstacle}", []).append(next(held, ""))
             if obstacle and not is_a_check and f"{where} {obstacle}" not in line.obstacles:
                 line.obstacles.append(f"{where} {obstacle}")

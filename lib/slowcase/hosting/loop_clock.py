@@ -1,12 +1,15 @@
 """Time a running script's loops, and tell where each of its training steps ends."""
 
+import linecache
 import math
+import re
 import statistics
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +18,7 @@ from torch.optim import Optimizer
 from slowcase.gpu import devices, machine, torch_internals
 from slowcase.hosting import memory
 from slowcase.hosting.loops import Listener, Place
-from slowcase.hosting.outline import FEWEST_TURNS, NEARLY_ALL, Loop, Outline
+from slowcase.hosting.outline import FEWEST_TURNS, NEARLY_ALL, SHORT_EPOCH_SECONDS, Loop, Outline
 from slowcase.hosting.training import Hooks
 
 MOST_KEPT = 512  # of the latest turns of a loop
@@ -23,6 +26,8 @@ HOT_SECONDS = 50e-6  # a turn or a whole loop this short would be slowed by bein
 TURNS_TO_JUDGE = 8  # before a loop is taken to be hot
 # How long an outline follows steady training, or with none so far, one loop, which may only prepare the data.
 TRAINING_SECONDS, LOOP_SECONDS = 3.0, 15.0
+PREPARING_SECONDS = 120.0  # the same, where that looks likely
+TRAINING_CALLS = re.compile(r"\.(backward|fit|train)\(")
 LEAST_SHARE = 0.01  # of the time of the loop round it, for a loop to be listed
 
 
@@ -64,6 +69,19 @@ class Record:
     def usual_turns(self) -> list[Turn]:
         """Return the latest turns that neither warming up nor watching has slowed, or else all of them."""
         return [turn for turn in self.latest if turn.is_steady] or list(self.latest)
+
+
+def _may_be_preparing(visit: Visit, now: float) -> bool:
+    """Say whether a long loop may only make the data: it leaves the GPU unused, or training follows it."""
+    if now - visit.warm_since > PREPARING_SECONDS:
+        return False
+    leaves_the_gpu_unused = not torch.cuda.is_initialized() and torch.cuda.device_count() > 0
+    return leaves_the_gpu_unused or _trains_after(visit.place)
+
+
+@cache
+def _trains_after(place: Place) -> bool:
+    return any(map(TRAINING_CALLS.search, linecache.getlines(place.path)[place.last_line :]))
 
 
 class Repeats:
@@ -112,6 +130,7 @@ class LoopClock(Listener, Hooks):
         self._stepped: set[int] = set()  # the optimizers of the training step that is under way
         self._steps = Repeats()
         self._fetches = Repeats()  # of a batch from a DataLoader
+        self._second_steps_batches = self._epoch_steps = 0
         self._loading_seconds = 0.0  # within those that are steady
 
     def is_compiling(self) -> bool:
@@ -144,7 +163,9 @@ class LoopClock(Listener, Hooks):
 
     def _has_seen_enough_training(self) -> bool:
         steps = self._steps
-        if steps.steady_seconds < TRAINING_SECONDS or steps.steady_count < FEWEST_TURNS:
+        has_short_epochs = 0 < self._epoch_steps * steps.usual_seconds <= SHORT_EPOCH_SECONDS
+        wanted_seconds = 2 * SHORT_EPOCH_SECONDS if has_short_epochs else TRAINING_SECONDS
+        if steps.steady_seconds < wanted_seconds or steps.steady_count < FEWEST_TURNS:
             return False
         # Where much of the time is between the usual steps, it takes several turns of an outer loop to tell.
         is_uneven = steps.steady_count * steps.usual_seconds < NEARLY_ALL * steps.steady_seconds
@@ -154,6 +175,9 @@ class LoopClock(Listener, Hooks):
     def _fetched(self, fetch: Callable[[], Any]) -> Any:
         began = time.perf_counter()
         batch = fetch()
+        if self.training_steps == 1:  # so in the second step, for its own batches
+            self._second_steps_batches += 1
+            self._epoch_steps = math.ceil(torch_internals.epoch_length(fetch) / self._second_steps_batches)
         if self.is_the_main_thread() and self._fetches.add(self._stamp()):
             self._loading_seconds += time.perf_counter() - began
         return batch
@@ -230,7 +254,12 @@ class LoopClock(Listener, Hooks):
         if visit.turns == 2:
             visit.warm_since = now
         is_long_enough = visit.turns >= 2 * FEWEST_TURNS and now - visit.warm_since > LOOP_SECONDS
-        if self._on_enough and is_long_enough and not self.training_steps:
+        if (
+            self._on_enough
+            and is_long_enough
+            and not self.training_steps
+            and not _may_be_preparing(visit, now)
+        ):
             self._on_enough()
         return not visit.is_hot
 
@@ -271,6 +300,7 @@ class LoopClock(Listener, Hooks):
         ]
         outline = Outline(main_file, has_ended, loops, self.training_steps, host_bytes=memory.peak_bytes())
         outline.training_step_seconds = self._steps.usual_seconds
+        outline.loaders_steps = self._epoch_steps
         outline.loading_share = self._loading_seconds / (self._fetches.steady_seconds or math.inf)
         device = devices.fullest()
         outline.device = machine.this_cpu().name if device is None else torch.cuda.get_device_name(device)

@@ -8,6 +8,7 @@ from slowcase.model.step import LoopTime
 
 FEWEST_TURNS = 4  # of a loop that can be profiled
 LONG_TURN_SECONDS = 2.0  # a loop round another, with turns this long, is over epochs
+SHORT_EPOCH_SECONDS = 5.0  # up to which a race times whole epochs, with their starts and their evaluations
 HALF = 0.5
 NEARLY_ALL = 0.9  # of a loop's time; an inner loop that holds this much stands for it
 
@@ -62,6 +63,7 @@ class Outline:
     loops: list[Loop] = field(default_factory=list)  # the outermost ones, longest first
     training_steps: int = 0
     training_step_seconds: float = 0
+    loaders_steps: int = 0  # that one pass over the training's DataLoader makes
     loading_share: float = 0  # of the time from one batch to the next, that is spent in a DataLoader
     device: str = "CPU"
     host_bytes: int = 0  # at its peak
@@ -72,6 +74,13 @@ class Outline:
     def trains(self) -> bool:
         """Whether its optimizers make enough steps to go by."""
         return self.training_steps >= FEWEST_TURNS
+
+    @property
+    def epoch_steps(self) -> int:
+        """The training steps of one epoch, or 0 if it is not known to have a second."""
+        outer = next((loop for loop in self.loops if loop.training_steps > 1 and loop.turns > 1), None)
+        steps = self.loaders_steps or (round(outer.training_steps) if outer else 0)
+        return 0 if self.has_ended and steps >= self.training_steps else steps
 
     def largest_loop(self) -> Loop | None:
         """Return the loop whose turns best show where the time goes. None if a framework's loop does."""

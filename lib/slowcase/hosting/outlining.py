@@ -28,6 +28,7 @@ class OutliningHost(ReportingHost):
 
         self._clock = loops.listener = LoopClock(self._cut_short)
         self._hooks.enter_context(self._clock.running())
+        self._hooks.enter_context(self._clock.timing_loaders())
 
     def _cut_short(self) -> None:
         self._has_ended = False

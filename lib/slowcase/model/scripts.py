@@ -52,6 +52,7 @@ class ScriptRace:
     check: Check
     device: str
     step: str  # what one is, in words
+    timed_steps: int = 0  # of each script
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -13,6 +13,7 @@ from slowcase.model.stats import Interval
 from slowcase.results.report import Block, Report, Reported, Source, Table, Text
 
 DEFAULT_THRESHOLD = 0.05
+LONGEST_STALL = 0.5  # seconds, that a busy machine may add to a race by chance
 LEAST_ONCE_SECONDS = 1.0  # a smaller difference in start-up is within its noise
 MOST_OBSTACLES = 8  # that the text lists for one remedy
 ANSWERS = {
@@ -80,7 +81,10 @@ class ScriptVerification(Reported):
     def __init__(self, race: ScriptRace, threshold: float = DEFAULT_THRESHOLD) -> None:
         self.race = race
         speedup = race.speedup
-        self._is_slower = bool(speedup and speedup.inverse().is_regression(threshold))
+        # A cost that only one block has, as at an epoch's start, is in the ratio and not in its interval.
+        lost_s = race.timed_steps * (race.new.step_us - race.old.step_us) / 1e6 if speedup else 0
+        is_far_slower = bool(speedup and speedup.points_below(1 / (1 + threshold))) and lost_s > LONGEST_STALL
+        self._is_slower = is_far_slower or bool(speedup and speedup.inverse().is_regression(threshold))
         self._is_timed = bool(speedup and math.isfinite(speedup.high))
         self.passes = race.check.passes and self._is_timed and not self._is_slower
 

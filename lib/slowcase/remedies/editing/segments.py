@@ -74,7 +74,7 @@ class ScopeSearch:
             return None
         nodes = list(ast.walk(loop))
         counters = writes(*(node.target for node in nodes if isinstance(node, ast.For | ast.AugAssign)))
-        uploaded = {name for each in segment.all for name in self._file.uploads_in(each) or ()}
+        uploaded = self._file.uploaded_by(*segment.all)
         for name in sorted(self._needed_before(segment, set()) & writes(loop) - uploaded):
             kind = self._file.kind_at(name, segment.all[0].lineno, self._lines)
             if kind in ("other", "host tensors") or (kind in ("plain", None) and name in counters):
@@ -242,24 +242,22 @@ class ScopeSearch:
             variables = liveness.own_variables(self._scope) - ({"self"} if is_a_method else set())
             anchor = self._outer[-1].lineno if in_a_class and not is_a_method else self._scope.lineno
         inputs = [name for name in in_order if name in needed & variables]
-        uploads = {
-            name: call for each in segment.all for name, call in (self._file.uploads_in(each) or {}).items()
-        }
-        inputs += [name for name in uploads if name not in inputs]
-        arguments = [ast.unparse(uploads[name]) if name in uploads else name for name in inputs]
+        uploaded = self._file.uploaded_by(*segment.all)
+        inputs += [name for name in in_order if name in uploaded and name not in inputs]
         name = draft.unused_name(self._file.path, self._name_for(segment, outputs))
         # The compiler takes torch.autograd.grad only if no result stays attached to autograd.
         is_traced_whole = self._compiles and any(
             line.differentiates for line in self._file.lines_of(*segment.all)
         )
-        decorators = f"{DECORATOR}\n@torch.compile" if self._compiles else DECORATOR
+        decorators = f"{DECORATOR}.uploading" if uploaded else DECORATOR
+        decorators += "\n@torch.compile" if self._compiles else ""
         return Extraction(
             first=segment.all[0].lineno,
             last=segment.all[-1].lineno,
             deferred=[statement.lineno for statement in segment.deferred],
             anchor=anchor,
             header=f"{decorators}\ndef {name}({', '.join(['self', *inputs] if is_a_method else inputs)}):",
-            call=f"{'self.' if is_a_method else ''}{name}({', '.join(arguments)})",
+            call=f"{'self.' if is_a_method else ''}{name}({', '.join(inputs)})",
             outputs=outputs,
             results=[f"{name}.detach()" for name in outputs] if is_traced_whole else outputs,
             returns_last_value=bool(segment.tail),

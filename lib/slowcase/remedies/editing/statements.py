@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from slowcase.hosting.inventory import Inventory, Kind, Line
-from slowcase.hosting.line_watcher import UPLOADS
 from slowcase.remedies.editing.draft import SourceFile
-from slowcase.remedies.editing.liveness import reads
 
 JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Raise, ast.Yield, ast.YieldFrom, ast.Await)
 DECLARATIONS = (
@@ -48,7 +46,6 @@ class Statements:
         self.source = source
         self._lines = {line.number: line for line in inventory.lines if line.path == path}
         self._stepping = {number for file, number in inventory.stepping_lines if file == path}
-        self._uploads = {upload.site[1:] for upload in inventory.uploads if upload.site.path == path}
 
     def place(self, statement: ast.stmt) -> str:
         """Return how a message names its place."""
@@ -72,27 +69,21 @@ class Statements:
         ordered = sorted(scope_lines, key=lambda line: (line.number < number, line.number))
         return next((line.variables[name] for line in ordered if name in line.variables), None)
 
-    def uploads_in(self, statement: ast.stmt) -> dict[str, ast.Call] | None:
-        """Return its calls like `x.to(device)`, by variable. None if it uploads anything but variables."""
-        calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
-        uploads = {}
-        for call in (each for each in calls if (each.end_lineno, each.end_col_offset) in self._uploads):
-            if not (isinstance(call.func, ast.Attribute) and isinstance(call.func.value, ast.Name)):
-                return None
-            if call.func.attr not in ("to", "cuda") or call.func.value.id in reads(
-                *call.args, *call.keywords
-            ):
-                return None
-            uploads[call.func.value.id] = call
-        return uploads
+    def uploaded_by(self, *statements: ast.stmt) -> set[str]:
+        """Return the variables whose tensors they move to the GPU."""
+        lines = self.lines_of(*statements)
+        return {name for line in lines for names in line.uploaded.values() for name in names if name}
 
     def obstacles(self, statement: ast.stmt) -> list[str]:
-        """Say why a graph cannot hold it, whatever its variables. An upload can be made before the graph."""
+        """Say why a graph cannot hold it, whatever its variables. A batch can be uploaded before it."""
         lines, place = self.lines_of(statement), self.place(statement)
-        obstacles = [obstacle for line in lines for obstacle in line.obstacles]
-        if any(line.calls_a_model or line.builds_gradients for line in lines) and self.uploads_in(statement):
-            own = tuple(f"{Path(self.path).name}:{line.number} {UPLOADS}" for line in lines)
-            obstacles = [obstacle for obstacle in obstacles if obstacle not in own]
+        does_more = any(line.calls_a_model or line.builds_gradients for line in lines)
+        obstacles = [
+            obstacle
+            for line in lines
+            for obstacle in line.obstacles
+            if not (does_more and all(line.uploaded.get(obstacle, [""])))
+        ]
         nodes = list(ast.walk(statement))
         stores = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
         if obstacles:

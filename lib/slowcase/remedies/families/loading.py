@@ -1,5 +1,6 @@
 """Loading data: more workers, and copies to the GPU that the host does not wait for."""
 
+import ast
 import os
 
 from slowcase.explaining import kinds
@@ -16,12 +17,37 @@ def _loaders(draft: Draft) -> list[Call]:
     return [call for call in draft.inventory.making("torch.DataLoader") if call.settings["is_read"]]
 
 
+def _can_keep_its_workers(draft: Draft, loader: Call) -> bool:
+    """Say whether it serves training, and no loop changes its dataset, which lasting workers would miss."""
+    call, tree = draft.call_at(loader.site), draft.sources[loader.site.path].tree
+    if not (call and call.args and any(line.runs_backward for line in draft.inventory.lines)):
+        return False
+    names = {"dataset", "set_epoch", *_names_in(call.args[0])} - {"self"}
+    bodies = [each for loop in ast.walk(tree) if isinstance(loop, ast.For | ast.While) for each in loop.body]
+    changes = [
+        node
+        for statement in bodies
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Expr) or isinstance(getattr(node, "ctx", None), ast.Store)
+    ]
+    has_hooks = any(
+        "epoch_start" in name or "epoch_end" in name for name in draft.sources[loader.site.path].names
+    )
+    return not has_hooks and all(names.isdisjoint(_names_in(node)) for node in changes)
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    return {getattr(each, "id", getattr(each, "attr", "self")) for each in ast.walk(node)}
+
+
 def _add_workers(draft: Draft) -> None:
     workers = min(MOST_WORKERS, max(2, 3 * len(os.sched_getaffinity(0)) // 4))
     for call in _loaders(draft):
         # Each worker would read all of a stream, unless the dataset shares it out itself.
         if call.settings["num_workers"] < workers and not call.settings["is_a_stream"]:
             draft.set_keyword(call.site, "num_workers", str(workers))
+            if _can_keep_its_workers(draft, call):
+                draft.set_keyword(call.site, "persistent_workers", "True")
     for call in draft.inventory.making(common.TRAINING_ARGUMENTS):
         if call.settings["dataloader_num_workers"] < workers and not draft.inventory.reads_a_stream:
             draft.set_keyword(call.site, "dataloader_num_workers", str(workers))

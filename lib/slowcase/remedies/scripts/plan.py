@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slowcase.errors import UsageError
-from slowcase.hosting.outline import FEWEST_TURNS, Loop, Outline, Stepping
+from slowcase.hosting.outline import FEWEST_TURNS, SHORT_EPOCH_SECONDS, Loop, Outline, Stepping
 from slowcase.hosting.script import Script
 from slowcase.model.scripts import FEWEST_BLOCKS
 from slowcase.remedies.scripts.messages import Orders
@@ -16,6 +16,7 @@ CHECKED = (1, 2, 4, 8, 12, 16, 20)
 WARM_UP = 3  # turns of the largest loop: one to compile, one to compile again, and one to capture a graph
 MOST_BLOCKS = 12
 TIMING_SECONDS = 8.0  # for each script, unless the fewest blocks take longer
+LONG_EPOCHS = "Its epochs are long, so what happens only between two of them was not timed."
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Plan:
     first_timed: int  # the step after which the first block begins
     block: int
     blocks: int  # that one run has
+    notes: tuple[str, ...] = ()
 
     @property
     def runs(self) -> int:
@@ -126,10 +128,20 @@ def plan_for(
     turn_seconds = period * max(seconds, 1e-6)
     blocks = int(min(turns - warm, MOST_BLOCKS, max(FEWEST_BLOCKS, TIMING_SECONDS // turn_seconds)))
     block = period * int(max(1, min(round(block_seconds / turn_seconds), (turns - warm) / blocks)))
+    epoch, notes = outline.epoch_steps if outline.trains and period == 1 else 0, []
+    if epoch * seconds > SHORT_EPOCH_SECONDS:
+        notes.append(LONG_EPOCHS)
+    elif epoch:
+        # A short script is timed as it stands. In a long one, what its first evaluation compiles is start-up.
+        warm += 0 if total else epoch
+        whole_epochs = epoch * max(1, round(blocks * block / epoch))
+        block = int(max(1, min(math.ceil(whole_epochs / blocks), (turns - warm) / blocks)))
     # With several training steps in a turn, the check goes on until every part of a turn has warmed up.
     wanted = sorted({*CHECKED, (WARM_UP + 1) * period})
     last = min(total or math.inf, max(FEWEST_TURNS, checking_seconds / max(seconds, 1e-6)), wanted[-1])
     checked = tuple(sorted({*(step for step in wanted if step < last), int(last)}))
     after_the_checks = period * math.ceil(checked[-1] / period)
     first_timed = max(warm * period, int(min(after_the_checks, period * turns - blocks * block)))
-    return Plan(stepping, words, seconds, total, checked, warm * period, first_timed, block, blocks)
+    return Plan(
+        stepping, words, seconds, total, checked, warm * period, first_timed, block, blocks, tuple(notes)
+    )

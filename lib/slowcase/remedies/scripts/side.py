@@ -20,6 +20,8 @@ from slowcase.remedies.scripts.messages import Orders, Stop
 from slowcase.remedies.scripts.seeds import Seeds
 from slowcase.remedies.scripts.workers import Workers
 
+HELD_STEPS = 2  # in which a script may compile
+
 
 class Side(StepCounter):
     """One script in a race. `exchange` sends a Stop, and returns the step of the next when its turn comes."""
@@ -51,7 +53,7 @@ class Side(StepCounter):
     def _after_a_batch(self) -> None:
         """In the warm-up, let workers run only while they are waited for, or compiling gives them a lead."""
         self._recorder.batches += 1
-        if self.steps < self._orders.warm - 1 and self.is_the_main_thread():
+        if self.steps < min(HELD_STEPS, self._orders.warm - 1) and self.is_the_main_thread():
             self._workers.freeze()
 
     def _end_the_set_up(self) -> None:

@@ -33,7 +33,7 @@ class Standings:
     def gain(self, parts: Parts, other: Parts) -> float:
         """Return how much faster a set is than another, or 1 if that is not clear."""
         race, others = self.race_of(parts), self.race_of(other) if self.passes(other) else None
-        if not (race and race.speedup and self.passes(parts) and race.speedup.points_above(1)):
+        if not (race and race.speedup and self.passes(parts)):
             return 1
         gain = race.gain_over(others) if others else race.speedup
         return gain.ratio if gain.points_above(1) else 1

@@ -31,7 +31,8 @@ def judged(
     else:
         comparison = Comparison(pair.old[0], pair.new[0], evidence, is_strict)
         check = comparison.error(known_error) if lowers_precision else comparison.check()
-    return ScriptRace(*pair.times(plan), check, device, plan.step, pair.notes)
+    timed_steps = plan.runs * plan.blocks * plan.block // plan.stepping.period
+    return ScriptRace(*pair.times(plan), check, device, plan.step, timed_steps, [*plan.notes, *pair.notes])
 
 
 def verify(old: Script, new: Script, progress: Progress) -> ScriptRace:

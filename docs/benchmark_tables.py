@@ -1,14 +1,15 @@
-"""Make tables of what benchmarks/fixes.py and benchmarks/matmul_peers.py measured, for findings.py."""
+"""Make tables of what fixes.py, matmul_peers.py and speedups.py in benchmarks/ measured, for findings.py."""
 
 from ast import literal_eval
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from slowcase.casebook.catalog import HOME
 from slowcase.files import read_json
 
 Json = dict[str, Any]
+PROMPTS_IN_A_BATCH = 10  # so one iteration of generate_expert.py is ten of generate.py's
 LARGE_SQUARE = 2048
 GPT2_VOCABULARY = "50257"  # the width of its last layer, as it stands in a shape's key
 # The results of both benchmarks, by the card's name.
@@ -142,6 +143,53 @@ def _under_load(card: Json) -> dict[str, str]:
     }
 
 
+def _own_gain(script: Json, variant: str) -> float | None:
+    """Return a variant's speed over the script's, by their own clocks. With no diff, that is 1."""
+    times = script["ms"].get(variant, script["ms"]["script"] if variant == "diff" else [None])
+    return None if None in times else fmean(script["ms"]["script"]) / fmean(times)
+
+
+def _speedups() -> str:
+    """Return the table of `speedup`'s gains on the scripts that its remedies were made on."""
+    scripts = {
+        name: each for name, each in read_json(HOME / "data/speedups.json").items() if each["set"] == "known"
+    }
+    rows, gains = [], []
+    for name, script in sorted(scripts.items()):
+        diff, compiled, expert = (_own_gain(script, variant) for variant in ("diff", "compiled", "expert"))
+        assert diff
+        assert expert
+        gains.append((diff, compiled or 1, expert * (PROMPTS_IN_A_BATCH if name == "generate" else 1)))
+        why_not = "it fails" if "compiled" in script["ms"] else "it has it"
+        rows.append(
+            [
+                f"`{name}`",
+                f"{fmean(script['ms']['script']):.1f}",
+                " + ".join(part["part"] for part in script["parts"]) or "none",
+                f"**{diff:.2f}x**",
+                f"{compiled:.2f}x" if compiled else why_not,
+                f"{gains[-1][2]:.2f}x",
+                f"{script['speedup']:.2f}x" if script["speedup"] else "",
+                f"{script['seconds']:.0f}",
+            ]
+        )
+    ours, compiled_mean, experts = (geometric_mean(column) for column in zip(*gains, strict=True))
+    rows.append(
+        ["geometric mean", "", "", f"**{ours:.2f}x**", f"{compiled_mean:.2f}x", f"{experts:.2f}x", "", ""]
+    )
+    header = [
+        "script",
+        "ms",
+        "the diff",
+        "its gain",
+        "`torch.compile`",
+        "an expert's",
+        "`speedup` said",
+        "in seconds",
+    ]
+    return table(header, rows)
+
+
 def for_results() -> list[str]:
     """Return the tables of results.md, in their order there."""
     return [
@@ -149,6 +197,7 @@ def for_results() -> list[str]:
         _by_card("time over torch's", _host),
         _by_card("kernel time", _kernels),
         _by_card("speed over cuBLAS's", _under_load),
+        _speedups(),
     ]
 
 

@@ -1,5 +1,6 @@
 """The edits that `speedup` writes. The scripts run in this process, where a graph is just its function."""
 
+import re
 import subprocess
 import sys
 import textwrap
@@ -447,3 +448,40 @@ def test_a_batch_that_a_function_uploads_is_uploaded_before_the_graph(monkeypatc
             optimizer.step()
     """)
     assert "@slowcase_kernels.graphed.uploading\ndef train_step(batch):" in new
+
+
+def test_a_branch_that_was_not_seen_is_not_moved_past_the_optimizer():
+    new = graphed("""
+        weights = list(model.parameters())
+        for step, (x, y) in enumerate(batches):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            if step > 3:
+                nn.utils.clip_grad_value_(weights, 1e-9)
+            optimizer.step()
+    """)
+    assert "    forward_and_backward(x)\n    if step > 3:" in new
+
+
+@pytest.mark.parametrize(
+    ("more", "added"),
+    [
+        ("self.size = 1", "num_workers persistent_workers"),
+        ("self.size = 1\ndef grow(rows): rows.size = 2", "num_workers"),
+        ("self.transforms = [__import__('random').Random(0)]", ""),
+    ],
+)
+def test_workers_neither_miss_a_change_nor_copy_a_generator(more, added):
+    rows = f"class Rows(list):\n def __init__(self):\n  super().__init__(batches)\n  {more}\n"
+    source = START + rows + LOOP.replace("in batches", "in torch.utils.data.DataLoader(Rows())")
+    assert re.findall(r"\w+_workers", edited(source, "DataLoader workers")) == added.split()
+
+
+def test_clearing_stays_where_the_script_depends_on_it():
+    loop = LOOP + "\tgc.collect()\n\ttry:\n\t\tpass\n\texcept MemoryError:\n\t\ttorch.cuda.empty_cache()\n"
+    source = f"{START}import gc\nif not log: pass\nelse: gc.disable()\n{loop}"
+    assert not edited(source, "no cache clearing")
+    assert (
+        "collect" not in (new := edited(source.replace("disable", "enable"), "no cache clearing"))
+        and "empty" in new
+    )

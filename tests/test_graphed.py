@@ -1,6 +1,8 @@
 """What `graphed` notices on the host, which needs no GPU. tests/gpu has the graphs themselves."""
 
 import random
+from collections import UserDict
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +15,15 @@ from slowcase_kernels.graphs.host_state import HostState
 
 step = 0  # a global of the same name as a method
 SCALE = 2.0
+
+
+class Defaults:
+    heat = 1.0
+
+
+@dataclass(slots=True)
+class Slots:
+    heat: float = 1.0
 
 
 class Counting:
@@ -89,6 +100,17 @@ def test_what_a_step_changes_on_the_host_is_found(make, changed):
         (lambda run: run.optimizer.param_groups[0].update(momentum=0.5), "momentum"),
         (lambda run: run.optimizer.load_state_dict(run.optimizer.state_dict()), "SGD"),
         (lambda run: setattr(run, "x", torch.ones(2, 4)), "run.x"),
+        (lambda run: run.model.__setitem__(0, torch.nn.Linear(4, 4)), ".0"),
+        (lambda run: setattr(run.model[0], "bias", torch.nn.Parameter(torch.ones(4))), "bias"),
+        (lambda run: setattr(run.criterion, "weight", torch.ones(4)), "CrossEntropyLoss.weight"),
+        (lambda run: run.optimizer.state.clear(), "SGD's state"),
+        (
+            lambda run: run.optimizer.state[run.model[0].bias].update(momentum_buffer=torch.ones(4)),
+            "SGD's state",
+        ),
+        (lambda run: setattr(run.defaults, "heat", 0.5), "defaults.heat"),
+        (lambda run: setattr(run.slots, "heat", 0.5), "slots.heat"),
+        (lambda run: run.mapping.update(heat=0.5), "mapping['heat']"),
     ],
 )
 def test_a_change_between_calls_counts_only_if_the_step_reads_it(change, named):
@@ -96,7 +118,12 @@ def test_a_change_between_calls_counts_only_if_the_step_reads_it(change, named):
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
     run = SimpleNamespace(model=model, optimizer=optimizer, x=torch.ones(2, 4), epoch=0, weights={"l2": 1.0})
 
+    run.criterion, run.mapping = torch.nn.CrossEntropyLoss(torch.ones(4)), UserDict(heat=1.0)
+    run.defaults, run.slots = Defaults(), Slots()
+
     def train():
+        heat = run.defaults.heat * run.slots.heat * run.mapping["heat"]
+        run.criterion(heat * run.x, torch.zeros(2, dtype=torch.long))
         (SCALE * run.weights["l2"] * run.model(run.x).sum()).backward()
         run.optimizer.step()
 

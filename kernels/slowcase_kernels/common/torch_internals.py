@@ -38,6 +38,11 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def registries(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Return the dicts that hold a module's own children, parameters and buffers."""
+    return [module._modules, module._parameters, module._buffers]
+
+
 def copy_all(pairs: Sequence[tuple[Any, Any]]) -> None:
     """Copy the second tensor of each pair into the first, in a few launches."""
     if pairs:

@@ -9,12 +9,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from operator import is_
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler
+
+from slowcase_kernels.common import torch_internals
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -147,16 +149,30 @@ class HostState:
             self.add(name, entries[key], depth)
 
     def _add_attributes(self, name: str, holder: Any, depth: int) -> None:
+        own = getattr(holder, "__dict__", {})
         read = [
             key
-            for key, value in vars(holder).items()
+            for key, value in own.items()
             if key in self._attributes or (key in self._methods and callable(value))
         ]
         if isinstance(holder, torch.nn.Module):  # these hold its weights, its children and its hooks
-            read = [
-                key for key in read if not (key.startswith("_") and isinstance(vars(holder)[key], dict | set))
-            ]
-        self._add_entries("{}.{}", name, vars(holder), read, depth + 1)
+            read = [key for key in read if not (key.startswith("_") and isinstance(own[key], dict | set))]
+        self._add_entries("{}.{}", name, own, read, depth + 1)
+        # A default in its class may be changed there or hidden by the object, and a slot is in the class too.
+        inherited = [
+            key
+            for kind in filter(_is_a_users_class, type(holder).__mro__)
+            for key, value in vars(kind).items()
+            if key in self._attributes
+            and (isinstance(value, MemberDescriptorType) or not hasattr(value, "__get__"))
+        ]
+        names = [f"{name}.{key}" for key in inherited]
+        if inherited:
+            self._sources.append(
+                Source(lambda: [getattr(holder, key, None) for key in inherited], lambda: names)
+            )
+        for full_name, key in zip(names, inherited, strict=True):
+            self.add(full_name, getattr(holder, key, None), depth + 1)
 
     def _add_closure(self, function: FunctionType, depth: int) -> None:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
@@ -170,9 +186,9 @@ class HostState:
         self._sources.append(Source(lambda: [len(items)], lambda: [name]))
         if len(items) > MOST_ITEMS:
             return
-        keys = list(items) if isinstance(items, dict) else range(len(items))
+        keys = list(items) if isinstance(items, Mapping) else range(len(items))
         names = [f"{name}[{key!r}]" for key in keys]
-        values = items.values if isinstance(items, dict) else lambda: items
+        values = items.values if isinstance(items, Mapping) else lambda: items
         self._sources.append(Source(values, lambda: names))
         for item_name, item in zip(names, list(values()), strict=True):
             self.add(item_name, item, depth + 1)
@@ -183,10 +199,9 @@ class HostState:
             self.add(f"{name}.{key}", child, depth)
         for key, weight in module.named_parameters(recurse=False):
             self.add(f"{name}.{key}", weight, depth)
-        buffers = [key for key, _ in module.named_buffers(recurse=False)]
-        if buffers and not type(module).__module__.startswith("torch."):  # which changes its own in place
-            names = [f"{name}.{key}" for key in buffers]
-            self._sources.append(Source(lambda: [getattr(module, key) for key in buffers], lambda: names))
+        for registry in filter(None, torch_internals.registries(module)):
+            names = [f"{name}.{key}" for key in registry]
+            self._sources.append(Source(registry.values, names.copy))
 
     def _add_optimizer(self, name: str, optimizer: torch.optim.Optimizer) -> None:
         self.optimizers.append(optimizer)
@@ -219,7 +234,7 @@ class HostState:
             self._add_module(name, value, depth)
         elif isinstance(value, torch.optim.Optimizer):
             self._add_optimizer(name, value)
-        elif isinstance(value, dict | list | tuple):
+        elif isinstance(value, Mapping | list | tuple):
             self._add_items(name, value, depth)
         elif isinstance(value, FunctionType):
             if _is_the_users(value.__module__ or "", value.__code__.co_filename):
@@ -233,7 +248,7 @@ class HostState:
                 self._add_attributes(name, value, depth)
         elif callable(value) and hasattr(value, "__self__"):
             self.add(type(value.__self__).__name__, value.__self__, depth)
-        elif hasattr(value, "__dict__") and not isinstance(value, torch.amp.GradScaler):
+        elif not isinstance(value, torch.amp.GradScaler):
             # A scaler makes a new, empty record in each step, and keeps its scale on the GPU.
             self._add_attributes(name, value, depth)
 

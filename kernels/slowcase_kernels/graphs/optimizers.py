@@ -53,6 +53,11 @@ def watch_settings(optimizer: torch.optim.Optimizer, state: HostState) -> None:
             lambda: [value for _, value in settings()], lambda: [f"{name}'s {key}" for key, _ in settings()]
         )
     )
+
+    def all_state() -> list[Any]:
+        return [value for own in optimizer.state.values() for value in own.values()]
+
+    state.add_source(Source(all_state, lambda: [f"{name}'s state"] * max(1, len(all_state()))))
     # One weight's state shows whether the optimizer counts its steps on the host.
     for own in list(optimizer.state.values())[:1]:
         state.add(f"{name}'s state", own)

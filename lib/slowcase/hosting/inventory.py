@@ -81,7 +81,10 @@ class Inventory:
     modes: dict[str, bool] = field(default_factory=dict)  # torch's global settings, such as "cudnn.benchmark"
     # The user's lines that are running as one step ends and the next begins, innermost first.
     stepping_lines: list[tuple[str, int]] = field(default_factory=list)
-    reads_a_stream: bool = False  # through a DataLoader
+    files: list[str] = field(default_factory=list)  # of the user's, that have been imported
+    datasets_can_be_shared: bool = (
+        True  # among workers: all that were read, as a DataLoader's `can_be_shared` says
+    )
     calls: list[Call] = field(default_factory=list)
     models: list[Model] = field(default_factory=list)
     lines: list[Line] = field(default_factory=list)

@@ -1,18 +1,20 @@
 """Take a running script's inventory: follow its calls from the start, and watch one step closely."""
 
+import random
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from enum import Enum
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from slowcase.hosting import frames, naming
+from slowcase.hosting import frames, loops, naming
 from slowcase.hosting.inventory import Call, Inventory, Model
 from slowcase.hosting.line_watcher import LineWatcher
 from slowcase.hosting.loops import Place
@@ -20,6 +22,8 @@ from slowcase.hosting.outline import Stepping
 from slowcase.hosting.step_counter import StepCounter
 
 WATCHED_TURNS = 4
+DATASET_DEPTH, MOST_TRANSFORMS = 4, 32
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def _receiver(frame: FrameType) -> Any:
@@ -27,6 +31,28 @@ def _receiver(frame: FrameType) -> Any:
     code = frame.f_code
     first = frame.f_locals.get(code.co_varnames[0]) if code.co_varnames else None
     return first[0] if not code.co_argcount and isinstance(first, tuple) and first else first
+
+
+def _own_path(module: Any) -> str | None:
+    return vars(module).get(loops.OWN_PATH) if type(module) is ModuleType else None
+
+
+def _attributes_of(value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Yield the attributes of a dataset, and of the datasets and transforms that it holds."""
+    if depth > DATASET_DEPTH or isinstance(value, type | ModuleType | torch.Tensor):
+        return
+    is_a_short_list = isinstance(value, list | tuple) and len(value) <= MOST_TRANSFORMS
+    items = [("", item) for item in value] if is_a_short_list else []
+    parts = [*items, *getattr(value, "__dict__", {}).items()]
+    for key, part in parts:
+        yield str(key), part
+        yield from _attributes_of(part, depth + 1)
+
+
+def _can_be_shared(dataset: Any) -> bool:
+    """Say whether workers can share it out. Each would read all of a stream, or copy its own generator."""
+    has_a_generator = any(isinstance(part, GENERATORS) for _, part in _attributes_of(dataset))
+    return not has_a_generator and not isinstance(dataset, IterableDataset)
 
 
 class Survey(StepCounter):
@@ -136,7 +162,8 @@ class Survey(StepCounter):
         attributes = dict(made.defaults if isinstance(made, torch.optim.Optimizer) else vars(made))
         if isinstance(made, DataLoader):
             attributes["is_read"] = id(made.dataset) in self._read_datasets
-            attributes["is_a_stream"] = isinstance(made.dataset, IterableDataset)
+            attributes["can_be_shared"] = _can_be_shared(made.dataset)
+            attributes["dataset_attributes"] = " ".join(key for key, _ in _attributes_of(made.dataset))
         values = {key: value.value if isinstance(value, Enum) else value for key, value in attributes.items()}
         return {key: value for key, value in values.items() if type(value) in (bool, int, str, type(None))}
 
@@ -151,7 +178,8 @@ class Survey(StepCounter):
             self._on_gpu,
             {"cudnn.benchmark": cudnn.benchmark, "cudnn.deterministic": cudnn.deterministic},
             self._stepping_lines,
-            any(isinstance(dataset, IterableDataset) for dataset in self._read_datasets.values()),
+            sorted(path for module in list(sys.modules.values()) if (path := _own_path(module))),
+            all(map(_can_be_shared, self._read_datasets.values())),
             list(self._calls.values()),
             list(filter(None, self._models.values())),
             list(self._watcher.lines.values()),

@@ -170,23 +170,21 @@ class Speedup(Reported):
 
     @property
     def pays_after_steps(self) -> int | None:
-        """The number of steps that win back the one-time cost."""
+        """The number of steps that win back the one-time cost, which is taken as a second at least."""
         if not self._best:
             return None
         saved_s = (self._best.race.old.step_us - self._best.race.new.step_us) / 1e6
-        return math.ceil(self.once_s / saved_s)
+        return math.ceil(max(self.once_s, LEAST_ONCE_SECONDS) / saved_s)
 
     def _cost(self, race: ScriptRace) -> str:
         steps, own = self.pays_after_steps or 0, self._search.steps
         if self.once_s < LEAST_ONCE_SECONDS:
-            text = (
-                f"Its one-time cost is under a second, and it pays within {counted(max(1, steps), 'step')}."
-            )
+            text = f"Its one-time cost is under a second, and it pays within {counted(steps, 'step')}."
         else:
             text = f"Its one-time cost is {self.once_s:.0f} s, and it pays after {counted(steps, 'step')}."
-        if race.once_s < self.once_s - LEAST_ONCE_SECONDS:
+        if max(0, race.once_s) < self.once_s - LEAST_ONCE_SECONDS:
             text += f" With the compiler's cache filled, the cost is {max(0, race.once_s):.0f} s."
-        if own and own < steps:
+        if own and own < steps and self.once_s >= LEAST_ONCE_SECONDS:
             text += f" The script as it stands makes only {own:,}, so it gains only in a longer run."
         return text
 
@@ -227,7 +225,7 @@ class Speedup(Reported):
             is_in_the_diff = self._best and name in self._best.parts
             heading = f"{name} leaves a part of the step out:" if is_in_the_diff else f"{name} is blocked:"
             more = [f"and {len(obstacles) - MOST_OBSTACLES} more"] if len(obstacles) > MOST_OBSTACLES else []
-            lines.append("\n  ".join([heading, *obstacles[:MOST_OBSTACLES], *more]))
+            lines.append("\n- ".join([heading, *obstacles[:MOST_OBSTACLES], *more]))
         return [Text("\n".join(lines))]
 
     def report(self) -> Report:

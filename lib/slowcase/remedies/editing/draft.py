@@ -1,7 +1,9 @@
 """A draft of an edited script, which remedies add their changes to."""
 
 import ast
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain, count
 from pathlib import Path
@@ -69,6 +71,14 @@ class Draft:
         self._new_names: set[str] = set()
         self._changes: dict[str, Changes] = defaultdict(Changes)
 
+    def all_files(self) -> list[SourceFile]:
+        """Return the script, and the modules of the user's that it imports."""
+        return [self.sources[path] for path in dict.fromkeys([self._main_file, *self.inventory.files])]
+
+    def all_nodes(self) -> Iterator[ast.AST]:
+        """Yield every node of those files."""
+        return chain.from_iterable(ast.walk(file.tree) for file in self.all_files())
+
     def unused_name(self, path: str, wanted: str) -> str:
         """Return that name for a new variable or function, or one like it if the file uses it already."""
         taken = self.sources[path].names | self._new_names
@@ -133,11 +143,11 @@ class Draft:
         """Add lines after the script's imports. They may use `torch`, and begin with `import MODULE`."""
         if "torch." in lines:
             self.needs_import(self._main_file, "torch")
-        for line in lines.splitlines():
-            if line.startswith("import ") and line.removeprefix("import ").isidentifier():
-                self.needs_import(self._main_file, line.removeprefix("import "))
-            elif line.startswith((" ", "\t")) or line not in self._changes[self._main_file].setup:
-                self._changes[self._main_file].setup.append(line)
+        while imported := re.match(r"import (\w+)\n", lines):
+            self.needs_import(self._main_file, imported[1])
+            lines = lines[imported.end() :]
+        setup = self._changes[self._main_file].setup
+        setup += [] if lines in setup else [lines]
 
     def set_up_model(self, model: Model, lines: str) -> None:
         """Add lines where the model has been made and has not yet run. They call it by its `expression`."""

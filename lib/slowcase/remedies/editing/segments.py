@@ -1,6 +1,7 @@
 """Choose the runs of statements that become CUDA graphs, and say what stands in the way of the others."""
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -10,9 +11,14 @@ from slowcase.remedies.editing import liveness
 from slowcase.remedies.editing.changes import Extraction
 from slowcase.remedies.editing.draft import Draft
 from slowcase.remedies.editing.liveness import Liveness, reads, writes
-from slowcase.remedies.editing.statements import JUMPS, Statements
+from slowcase.remedies.editing.statements import JUMPS, Statements, called_names
 
 DECORATOR = "@slowcase_kernels.graphed"
+# The names of calls that only write a value out, or compute one for that.
+REPORTING = re.compile(
+    "print|append|extend|write|log|info|debug|warning|add_scalars?|set_postfix|set_description|format"
+    "|item|tolist|detach|cpu|numpy|float|int|round|len|size|sum|mean|max|min|argmax|time|perf_counter"
+)
 FEWEST_OPERATORS = 12  # in one call; a replay costs the host about as much as half of these
 MOST_OPERATORS = 20_000
 
@@ -84,6 +90,10 @@ class ScopeSearch:
     def _can_be_deferred(self, statement: ast.stmt) -> bool:
         """Say whether it only logs, and so would do the same after the optimizer's step."""
         lines = self._file.lines_of(statement)
+        # A branch that the watched step did not take shows nothing, so its calls must be known as harmless.
+        was_seen_whole = bool(lines) and not liveness.blocks_of(statement)
+        if not was_seen_whole and not all(map(REPORTING.fullmatch, called_names(statement))):
+            return False
         uses_the_model = any(
             line.reads_weights or line.calls_a_model or line.steps or line.runs_backward for line in lines
         )

@@ -1,5 +1,6 @@
 """torch.compile, of the models or their repeated blocks, and the static cache that lets `generate` use it."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -10,6 +11,7 @@ from slowcase.remedies.editing.draft import Blocked, Draft
 from slowcase.remedies.families import common
 from slowcase.remedies.remedy import Remedy, Situation
 
+COPYING = re.compile(r"deepcopy|AveragedModel|(?i:ema)$|ModelEma")
 GRAPHING = "reduce-overhead"
 LONG_MINUTES = 10  # from which there is time for the slowest mode
 
@@ -30,11 +32,11 @@ def _generating(draft: Draft) -> list[Call]:
 
 
 def _compiling(model: Model, options: str, names: set[str]) -> str:
-    """Return the line that compiles a model, in a file that uses these names."""
+    """Return the line that compiles a model, in a script that uses these names."""
     if not model.classes[0].startswith("torch."):
         return f"{model.expression}.compile({options})"  # in place, so that a checkpoint keeps its names
     # That would do nothing for one of torch's own classes, such as Sequential, whose code the compiler skips.
-    if "state_dict" in names and "deepcopy" in names:
+    if "state_dict" in names and any(map(COPYING.search, names)):
         raise Blocked(
             f"compiling {model.expression} would rename its checkpoints' keys, or tie its copies to it"
         )
@@ -53,10 +55,11 @@ def _compile(mode: str, by_blocks: bool, draft: Draft) -> None:
         if mode and not by_blocks and not call.made and not draft.keyword_at(call.site, "mode"):
             draft.set_keyword(call.site, "mode", f'"{mode}"')
     options = f'mode="{mode}"' if mode else ""
+    names = set[str]().union(*(file.names for file in draft.all_files()))
     is_compiled = any(call.takes_a_model or call.made for call in compiling)
     for model in draft.inventory.models if not is_compiled else ():
         if not by_blocks:
-            draft.set_up_model(model, _compiling(model, options, draft.sources[model.path].names))
+            draft.set_up_model(model, _compiling(model, options, names))
         elif model.blocks:
             block = (
                 "block"

@@ -34,7 +34,7 @@ def _can_be_tuned(situation: Situation) -> bool:
 
 
 def _turn_tuning_on(draft: Draft) -> None:
-    if not (draft.inventory.modes["cudnn.benchmark"] or draft.inventory.modes["cudnn.deterministic"]):
+    if not (draft.inventory.modes.get("cudnn.benchmark") or draft.inventory.modes.get("cudnn.deterministic")):
         draft.add_setup(f"{BENCHMARK} = True")
 
 

@@ -18,22 +18,26 @@ def _loaders(draft: Draft) -> list[Call]:
 
 
 def _can_keep_its_workers(draft: Draft, loader: Call) -> bool:
-    """Say whether it serves training, and no loop changes its dataset, which lasting workers would miss."""
-    call, tree = draft.call_at(loader.site), draft.sources[loader.site.path].tree
+    """Say whether it serves training, and nothing changes its dataset, which lasting workers would miss."""
+    call = draft.call_at(loader.site)
     if not (call and call.args and any(line.runs_backward for line in draft.inventory.lines)):
         return False
-    names = {"dataset", "set_epoch", *_names_in(call.args[0])} - {"self"}
-    bodies = [each for loop in ast.walk(tree) if isinstance(loop, ast.For | ast.While) for each in loop.body]
-    changes = [
+    names = {"dataset", "set_epoch", *_names_in(call.args[0]), *loader.settings["dataset_attributes"].split()}
+    repeated = (
         node
-        for statement in bodies
-        for node in ast.walk(statement)
-        if isinstance(node, ast.Expr) or isinstance(getattr(node, "ctx", None), ast.Store)
-    ]
-    has_hooks = any(
-        "epoch_start" in name or "epoch_end" in name for name in draft.sources[loader.site.path].names
+        for holder in draft.all_nodes()
+        if isinstance(holder, ast.For | ast.While | ast.FunctionDef)
+        and getattr(holder, "name", "") != "__init__"
+        for node in ast.walk(holder)
     )
-    return not has_hooks and all(names.isdisjoint(_names_in(node)) for node in changes)
+    return all(
+        names.isdisjoint(_names_in(node) - {"self"}) for node in repeated if _may_change_an_object(node)
+    )
+
+
+def _may_change_an_object(node: ast.AST) -> bool:
+    is_a_store = isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
+    return is_a_store or isinstance(node, ast.Expr)
 
 
 def _names_in(node: ast.AST) -> set[str]:
@@ -43,13 +47,12 @@ def _names_in(node: ast.AST) -> set[str]:
 def _add_workers(draft: Draft) -> None:
     workers = min(MOST_WORKERS, max(2, 3 * len(os.sched_getaffinity(0)) // 4))
     for call in _loaders(draft):
-        # Each worker would read all of a stream, unless the dataset shares it out itself.
-        if call.settings["num_workers"] < workers and not call.settings["is_a_stream"]:
+        if call.settings["num_workers"] < workers and call.settings["can_be_shared"]:
             draft.set_keyword(call.site, "num_workers", str(workers))
             if _can_keep_its_workers(draft, call):
                 draft.set_keyword(call.site, "persistent_workers", "True")
     for call in draft.inventory.making(common.TRAINING_ARGUMENTS):
-        if call.settings["dataloader_num_workers"] < workers and not draft.inventory.reads_a_stream:
+        if call.settings["dataloader_num_workers"] < workers and draft.inventory.datasets_can_be_shared:
             draft.set_keyword(call.site, "dataloader_num_workers", str(workers))
 
 

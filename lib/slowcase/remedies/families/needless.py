@@ -8,7 +8,7 @@ from slowcase.remedies.editing.draft import Draft
 from slowcase.remedies.families import common
 from slowcase.remedies.remedy import Remedy, Situation
 
-CLEARING = ("torch.cuda.empty_cache", "cuda.empty_cache", "empty_cache", "gc.collect")
+EMPTYING = ("torch.cuda.empty_cache", "cuda.empty_cache", "empty_cache")
 TURNING_CHECKPOINTING_ON = (
     "gradient_checkpointing_enable",
     "enable_gradient_checkpointing",
@@ -25,8 +25,15 @@ def _stop_clearing(draft: Draft) -> None:
     for path, line in draft.inventory.stepping_lines[:1]:
         statement = liveness.path_to(line, draft.sources[path].tree)[-1]
         calls += [(path, node) for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    nodes = list(draft.all_nodes())
+    collects_by_hand = any(
+        isinstance(node, ast.Call) and ast.unparse(node.func) == "gc.disable" for node in nodes
+    )
+    handlers = [node for node in nodes if isinstance(node, ast.ExceptHandler)]  # as for running out of memory
+    recovering = {node for handler in handlers for node in ast.walk(handler)}
+    clearing = EMPTYING if collects_by_hand else (*EMPTYING, "gc.collect")
     for path, call in calls:
-        if call and ast.unparse(call.func) in CLEARING:
+        if call and ast.unparse(call.func) in clearing and call not in recovering:
             draft.remove_call(path, call)
 
 

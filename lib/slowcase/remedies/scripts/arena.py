@@ -9,7 +9,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from types import TracebackType
 from typing import Self
@@ -117,7 +117,8 @@ class Run:
         assert self.connection
         self.thaw()
         self.is_running = True
-        self.connection.send(until)
+        with suppress(OSError):  # it has been killed, as `receive` will find
+            self.connection.send(until)
 
     def receive(self) -> None:
         """Take in the Stop that it has sent, or the news that it has died."""

@@ -154,7 +154,7 @@ class Recorder:
             if (
                 id(weight) not in known
                 and arrays.is_dense_tensor(weight)
-                and not nn.parameter.is_lazy(weight)
+                and not (weight.is_meta or nn.parameter.is_lazy(weight))
             ):
                 self._weights[name] = weight
                 self._start[name] = part_of(STATE, weight)

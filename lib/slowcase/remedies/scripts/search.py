@@ -10,11 +10,13 @@ Each run of a script costs its start-up, so there are few rounds, with many runs
 import math
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from slowcase.errors import UsageError
 from slowcase.explaining import kinds
 from slowcase.explaining.finding import amount
 from slowcase.hosting import surveying
+from slowcase.hosting.inventory import Inventory
 from slowcase.hosting.outline import Loop, Outline
 from slowcase.hosting.script import Script
 from slowcase.model.scripts import ScriptRace, Search
@@ -252,6 +254,18 @@ def _advice(step: Step, situation: Situation) -> list[str]:
     ]
 
 
+def _inventory(request: Request, plan: Plan, progress: Progress, result: Search) -> Inventory:
+    """Take the script's inventory in the time that is left. With none, a `setup` may still help."""
+    left = max(1, progress.began + request.seconds - time.monotonic())
+    try:
+        return surveying.inventory_of(
+            replace(request.script, timeout=left), plan.stepping, request.step.on_gpu
+        )
+    except UsageError as error:
+        result.notes.append(f"Its step could not be watched, so most remedies were not tried: {error}")
+        return Inventory()
+
+
 def search(request: Request, progress: Progress) -> Search:
     """Find the best diff for a script. On Ctrl-C, return the best so far."""
     script, step, outline = request.script, request.step, request.outline
@@ -263,12 +277,16 @@ def search(request: Request, progress: Progress) -> Search:
     result.steps = plan.total and math.ceil(plan.total / plan.stepping.period)
     try:
         progress.say("Watching one step, for the places to edit")
-        inventory = surveying.inventory_of(script, plan.stepping, step.on_gpu)
+        inventory = _inventory(request, plan, progress, result)
         candidates = Candidates(request.remedies, situation, step, inventory, outline.main_file)
         result.obstacles, result.compilers = candidates.obstacles, names_of(candidates.compilers)
         with Arena(outline) as arena:
             Rounds(request, plan, candidates, arena, progress, result).run()
     except KeyboardInterrupt:
         result.notes.append(INTERRUPTED)
+    except UsageError as error:
+        if not result.diff:
+            raise
+        result.notes.append(f"The search ended early, so this is the best so far: {error}")
     result.seconds = time.monotonic() - progress.began
     return result

@@ -485,3 +485,16 @@ def test_clearing_stays_where_the_script_depends_on_it():
         "collect" not in (new := edited(source.replace("disable", "enable"), "no cache clearing"))
         and "empty" in new
     )
+
+
+def test_a_scalers_stages_stay_together_outside_the_graph():
+    new = graphed("""
+        scaler = torch.amp.GradScaler("cpu")
+        for x, y in batches:
+            optimizer.zero_grad()
+            scaler.scale(model(x).sum()).backward()
+            scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+    """)
+    assert "    forward_and_backward(x)\n    scaler.unscale_(optimizer)\n    scaler.step(optimizer)\n" in new

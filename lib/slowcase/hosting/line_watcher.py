@@ -14,6 +14,7 @@ from slowcase.hosting.inventory import Kind, Line, Site, Upload
 
 PLAIN = (bool, int, float, str, type(None), torch.device, torch.dtype)
 COPIES = ("_to_copy", "copy_")
+SCALERS_STAGES = ("GradScaler.unscale_", "GradScaler.step", "GradScaler.update")
 MASKS = (torch.bool, torch.uint8)
 MOST_ITEMS = 64  # of a list or a dict that could be a batch
 UPLOADS, WAITS = "copies a tensor to the GPU", "waits for the GPU"
@@ -120,6 +121,9 @@ class LineWatcher(OperatorWatcher):
         if stepping is not None:
             optimizer = stack[stepping].f_locals["self"]
             obstacle = None if _can_be_captured(optimizer) else f"steps a {type(optimizer).__name__}"
+        scaling = [stack[depths[name]].f_locals["self"] for name in SCALERS_STAGES if name in depths]
+        if any(scaler.is_enabled() for scaler in scaling):  # whose stages keep a record on the host
+            obstacle = "is a stage of a GradScaler"
         is_a_check = bool(obstacle) and any(
             "torch/distributions/" in frame.f_code.co_filename for frame in stack
         )

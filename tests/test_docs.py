@@ -56,6 +56,7 @@ def tutorial_commands():
     return [shlex.split(line)[1:] for line in lines if line.startswith("slowcase ")]
 
 
+@pytest.mark.slow
 def test_the_tutorial_profiles_and_verifies(tutorial, monkeypatch, capsys):
     assert cli.main(tutorial_commands()[0]) == 0
     assert "from one optimizer.step() to the next" in capsys.readouterr().out

@@ -362,6 +362,7 @@ for fold in range(2):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_line_that_compiles_a_model_really_does(more, line, monkeypatch):
     new, graphs, compile = edited(f"{START}{more}\n{LOOP}", "torch.compile"), [], torch.compile
     monkeypatch.setattr(

@@ -61,6 +61,7 @@ def verified(old, new, capfd, *more):
     return status, json.loads(capfd.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_faster_script_with_the_same_answers_passes_and_no_file_changes(capfd):
     Path("results").write_text("mine")
     status, result = verified(INFERENCE, "\n\n" + INFERENCE.replace("0.02", "0.002"), capfd)

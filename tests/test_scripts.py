@@ -279,6 +279,7 @@ for _ in range(24):
 
 
 @pytest.mark.parametrize("wrap", ["", "torch.compile(backend='eager')"])
+@pytest.mark.slow
 def test_a_script_goes_on_while_its_turns_are_looked_into(wrap):
     Path("train.py").write_text(LOOKED_INTO.format(wrap=wrap))
     step = sc.profile("train.py")._step

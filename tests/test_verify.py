@@ -150,6 +150,7 @@ def test_where_nothing_could_be_checked_the_headline_says_so():
         assert said.startswith("Nothing could be checked") and reason in said and "setup=" not in said
 
 
+@pytest.mark.slow
 def test_the_remedies_that_help_are_combined():
     naps = {"a": 0.02, "b": 0.02}
 

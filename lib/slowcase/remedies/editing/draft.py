@@ -11,6 +11,7 @@ from pathlib import Path
 from slowcase.hosting import loops
 from slowcase.hosting.inventory import Inventory, Model, Site
 from slowcase.remedies.editing import liveness
+from slowcase.remedies.editing.calls import called_name
 from slowcase.remedies.editing.changes import Changes, Extraction, Wrapping
 
 
@@ -94,7 +95,7 @@ class Draft:
     def name_called_at(self, site: Site) -> str:
         """Return the last name of what is called there, such as "generate" for `model.generate(ids)`."""
         call = self.call_at(site)
-        return str(getattr(call.func, "attr", getattr(call.func, "id", ""))) if call else ""
+        return called_name(call) if call else ""
 
     def keyword_at(self, site: Site, name: str) -> str | None:
         """Return the source of one keyword argument of a call, if it has it."""

@@ -8,10 +8,11 @@ from itertools import takewhile
 
 from slowcase.hosting.inventory import Line
 from slowcase.remedies.editing import liveness
+from slowcase.remedies.editing.calls import called_names
 from slowcase.remedies.editing.changes import Extraction
 from slowcase.remedies.editing.draft import Draft
 from slowcase.remedies.editing.liveness import Liveness, reads, writes
-from slowcase.remedies.editing.statements import JUMPS, Statements, called_names
+from slowcase.remedies.editing.statements import JUMPS, Statements
 
 DECORATOR = "@slowcase_kernels.graphed"
 # The names of calls that only write a value out, or compute one for that.

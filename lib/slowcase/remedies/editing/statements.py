@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from slowcase.hosting.inventory import Inventory, Kind, Line
+from slowcase.remedies.editing.calls import called_names
 from slowcase.remedies.editing.draft import SourceFile
 
 JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Raise, ast.Yield, ast.YieldFrom, ast.Await)
@@ -30,12 +31,6 @@ WITHOUT_EFFECTS = (
     "to",
     "float",
 )
-
-
-def called_names(*nodes: ast.AST) -> set[str]:
-    """Return the last name of each thing that the nodes call."""
-    calls = [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
-    return {getattr(call.func, "attr", getattr(call.func, "id", "")) for call in calls}
 
 
 class Statements:

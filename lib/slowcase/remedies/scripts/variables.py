@@ -17,6 +17,7 @@ from slowcase.hosting import loops
 from slowcase.racing.checking import accuracy, precision
 from slowcase.racing.staging import arrays
 from slowcase.remedies.editing import liveness
+from slowcase.remedies.editing.calls import called_names
 from slowcase.remedies.editing.liveness import Liveness, reads, writes
 from slowcase.remedies.trajectories import OTHER_SUMS, OUTPUT, Part, part_of
 
@@ -56,8 +57,7 @@ def _clocked(scope: liveness.Scope) -> set[str]:
     clocked: set[str] = set()
     for statement in [*statements, *statements, *statements]:  # since a loop carries values backwards
         calls = [node.func for node in ast.walk(statement) if isinstance(node, ast.Call)]
-        names = [getattr(call, "attr", getattr(call, "id", "")) for call in calls]
-        if reads(statement) & clocked or any(map(CLOCKS.search, names)):
+        if reads(statement) & clocked or any(map(CLOCKS.search, called_names(statement))):
             appended = [
                 call.value for call in calls if isinstance(call, ast.Attribute) and call.attr == "append"
             ]
